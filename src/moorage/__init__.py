@@ -1,0 +1,1 @@
+"""Plan, place and serve many language models behind one OpenAI-compatible endpoint."""

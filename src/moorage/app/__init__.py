@@ -1,0 +1,1 @@
+"""The public functions. Each wires the other folders together, and none prints."""

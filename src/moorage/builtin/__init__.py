@@ -1,0 +1,1 @@
+"""The built-in engine: a process of its own, and the only code that imports torch."""

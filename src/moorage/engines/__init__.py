@@ -1,0 +1,1 @@
+"""A replica turned into commands, and an engine's log turned into a cause."""

@@ -1,0 +1,1 @@
+"""The HTTP front: routing, streaming and keys. Starts no process."""

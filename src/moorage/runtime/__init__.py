@@ -1,0 +1,1 @@
+"""Node agents, the hosts they live on, and the controller that keeps a plan running."""

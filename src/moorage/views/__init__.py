@@ -1,0 +1,1 @@
+"""Plans, findings and status as text and HTML. Computes no figure."""

@@ -1,0 +1,32 @@
+"""How every command prints its answer and picks its exit code."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from moorage.spec.findings import Report, Verdict
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+EXIT_RUNS, EXIT_CANNOT_RUN, EXIT_UNREADABLE = 0, 1, 2
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+
+
+def answer(report: Report, view: Callable[[], "RenderableType"], *, as_json: bool) -> int:
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        show(view())
+    return EXIT_CANNOT_RUN if report.verdict is Verdict.FAILS else EXIT_RUNS
+
+
+def show(view: "RenderableType", *, stderr: bool = False) -> None:
+    from rich.console import Console
+
+    # Names and messages are users' text, so nothing in a plain string is read as markup.
+    Console(stderr=stderr, markup=False, emoji=False, highlight=False).print(view)

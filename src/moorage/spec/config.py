@@ -1,0 +1,207 @@
+"""The keys of moorage.yaml. None means left out, and so ours to choose."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PrivateAttr, model_validator
+
+from moorage.spec.document import Document, Origin
+from moorage.spec.findings import Location
+from moorage.spec.schema import (
+    AnyCase,
+    Count,
+    Duration,
+    Name,
+    NotASwitch,
+    OneOrMany,
+    Section,
+    Size,
+    Text,
+    Tokens,
+    validate,
+)
+
+MAX_MODELS = 512
+MAX_REPLICAS = 1024
+"""For one model."""
+MAX_RANKS = 256
+"""For each of the tensor and pipeline sizes."""
+
+_DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_URL_MODEL_KEYS = {"url", "api_key", "model", "aliases", "defaults"}
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected an address such as http://127.0.0.1:9000/v1")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise ValueError("the address cannot hold credentials or a query; give the key as api_key")
+    return url.rstrip("/")
+
+
+def _check_variable(name: str) -> str:
+    if "=" in name:
+        raise ValueError("a variable's name cannot hold '='")
+    return name
+
+
+_AutoIsLeftOut = BeforeValidator(lambda value: None if str(value).strip().lower() == "auto" else value)
+_DtypeNames = BeforeValidator(lambda value: _DTYPE_NAMES.get(str(value), value))
+
+Dtype = Literal["float16", "bfloat16", "float32"]
+Runner = Literal["generate", "pooling"]
+Variables = dict[Annotated[Name, AfterValidator(_check_variable)], Text]
+RankCount = Annotated[int, NotASwitch, Field(ge=1, le=MAX_RANKS)]
+
+
+class Replicas(Section):
+    min: Annotated[int, NotASwitch, Field(ge=0, le=MAX_REPLICAS)] = 1
+    max: Annotated[int, NotASwitch, Field(ge=0, le=MAX_REPLICAS)] | None = None
+
+    @property
+    def ceiling(self) -> int:
+        return max(self.min, 1) if self.max is None else self.max
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.ceiling < max(self.min, 1):
+            raise ValueError("must allow at least one replica, and max cannot be below min")
+        return self
+
+
+def _fixed_count(value: object) -> object:
+    return value if isinstance(value, Mapping | Replicas) else {"min": value, "max": value}
+
+
+class Timeouts(Section):
+    download: Annotated[Duration, Field(gt=0)] = 2 * 3600
+    start: Annotated[Duration, Field(gt=0)] = 20 * 60
+    drain: Duration = 30
+
+
+class ModelConfig(Section):
+    """One entry under `models`."""
+
+    # Its source
+    model: Name | None = None
+    url: Annotated[Name, AfterValidator(_check_url)] | None = None
+    api_key: Text | None = Field(None, repr=False)
+    revision: Name | None = None
+    tokenizer: Name | None = None
+    trust_remote_code: bool = False
+    hf_overrides: dict[str, JsonValue] = Field(default_factory=dict)
+    adapters: dict[Name, Name] = Field(default_factory=dict)
+
+    # Its size
+    replicas: Annotated[Replicas, BeforeValidator(_fixed_count)] = Field(default_factory=Replicas)
+    gpu: Annotated[tuple[Name, ...], OneOrMany] = ()
+    max_model_len: Annotated[Tokens | None, _AutoIsLeftOut] = None
+    concurrency: Count | None = None
+    tensor_parallel_size: RankCount | None = None
+    pipeline_parallel_size: RankCount | None = None
+    enable_expert_parallel: bool = False
+    gpu_memory_utilization: Annotated[float, NotASwitch, Field(gt=0, le=1)] | None = None
+    dtype: Annotated[Dtype | None, _AutoIsLeftOut, _DtypeNames, AnyCase] = None
+    quantization: Annotated[Name | None, AnyCase] = None
+    kv_cache_dtype: Annotated[Name | None, _AutoIsLeftOut, AnyCase] = None
+    max_num_seqs: Count | None = None
+    max_num_batched_tokens: Tokens | None = None
+    enforce_eager: bool | None = None
+    extra_memory: Size | None = None
+
+    # Its engine
+    engine: Annotated[Literal["auto", "vllm", "builtin"], AnyCase] = "auto"
+    runner: Annotated[Runner | None, _AutoIsLeftOut, AnyCase] = None
+    env: Variables = Field(default_factory=dict, repr=False)
+    engine_args: dict[Name, JsonValue] = Field(default_factory=dict)
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+
+    # Its requests
+    aliases: Annotated[tuple[Name, ...], OneOrMany] = ()
+    chat_template: Text | None = None
+    defaults: dict[str, JsonValue] = Field(default_factory=dict)
+    priority: Annotated[int, NotASwitch] = 0
+
+    @property
+    def source(self) -> str:
+        """The hub id or folder of a model that Moorage places."""
+        return self.model or ""
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.url is None and self.model is None:
+            raise ValueError("needs model (a hub id or a folder) or url (a server that already runs)")
+        if self.url is None and self.api_key is not None:
+            raise ValueError("api_key goes with url; keys for clients are given to `moorage serve`")
+        if self.url is not None and (unused := sorted(self.model_fields_set - _URL_MODEL_KEYS)):
+            raise ValueError(f"a url model is routed to, not run, so it cannot take {', '.join(unused)}")
+        if reserved := sorted(self.defaults.keys() & {"model", "stream"}):
+            raise ValueError(f"defaults cannot set {' or '.join(reserved)}, which only the client can choose")
+        return self
+
+
+class NodeConfig(Section):
+    env: Variables = Field(default_factory=dict, repr=False)
+    exclude_gpus: Annotated[tuple[Annotated[int, NotASwitch, Field(ge=0)], ...], OneOrMany] = ()
+    drain: bool = False
+
+
+class VllmConfig(Section):
+    command: Name = "vllm"
+
+
+class Engines(Section):
+    vllm: VllmConfig = Field(default_factory=VllmConfig)
+
+
+def _check_version(version: int) -> int:
+    if version != 1:
+        raise ValueError(f"this release of Moorage reads version 1, not {version}")
+    return version
+
+
+class Config(Section):
+    """A whole moorage.yaml."""
+
+    version: Annotated[int, NotASwitch, AfterValidator(_check_version)] = 1
+    placement: Annotated[Literal["spread", "pack"], AnyCase] = "spread"
+    survive: Annotated[Literal["node", "gpu"] | None, AnyCase] = None
+    reserve: Size = 0
+    spare: Annotated[Literal["cache", "keep"], AnyCase] = "cache"
+    engines: Engines = Field(default_factory=Engines)
+    nodes: dict[Name, NodeConfig] = Field(default_factory=dict)
+    models: dict[Name, ModelConfig] = Field(max_length=MAX_MODELS)
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @classmethod
+    def from_document(cls, document: Document) -> Self:
+        config = validate(cls, document)
+        config._origin = document.origin
+        return config
+
+    @property
+    def placed_models(self) -> dict[str, ModelConfig]:
+        """The models that need hardware: all but those with a `url`."""
+        return {name: model for name, model in self.models.items() if model.url is None}
+
+    def locate(self, *path: str | int) -> Location:
+        return self._origin.locate(*path)
+
+    def patched(self, patch: Mapping[str, Any]) -> Self:
+        """This config after a JSON Merge Patch, such as a fix's."""
+        return self.from_document(Document(_merge(self.model_dump(exclude_unset=True), patch), self._origin))
+
+
+def _merge(target: Any, patch: Any) -> Any:
+    if not isinstance(patch, Mapping):
+        return patch
+    merged = dict(target) if isinstance(target, Mapping) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = _merge(merged.get(key), value)
+    return merged

@@ -1,0 +1,153 @@
+"""What Moorage's file formats share: forgiving value types, and every error worded at its line."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from moorage.spec.document import Document, KeyPath, Number, Origin
+from moorage.spec.findings import Code, Finding, InputError, error
+from moorage.spec.units import parse_duration, parse_size, parse_tokens
+
+MAX_REPORTED_ERRORS = 100
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, Number):
+        return value.spelling
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("text cannot hold a NUL character")
+    return str(value) if isinstance(value, int) else value
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _one_or_many(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+NotASwitch = BeforeValidator(_not_a_switch)
+OneOrMany = BeforeValidator(_one_or_many)
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Name = Annotated[
+    str,
+    Field(min_length=1, max_length=1024),
+    BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value),
+    BeforeValidator(_as_text),
+]
+Count = Annotated[int, NotASwitch, Field(ge=1, le=1_000_000)]
+Tokens = Annotated[int, BeforeValidator(parse_tokens)]
+Size = Annotated[int, BeforeValidator(parse_size), PlainSerializer(lambda size: f"{size}B")]
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+
+
+def plain_key(key: str) -> str:
+    """`Max-Model-Len` and `max_model_len` are one key."""
+    return key.strip().lower().replace("-", "_")
+
+
+class Section(BaseModel):
+    """A mapping with known keys. A key with no value counts as left out."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys_as_typed(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        plain: dict[str, Any] = {}
+        for key, value in data.items():
+            name = plain_key(str(key))
+            if name not in cls.model_fields:
+                plain[key] = value
+            elif name in plain:
+                raise ValueError(f"{name} is given twice, once spelled {key!r}")
+            elif value is not None:
+                plain[name] = value
+        return plain
+
+
+S = TypeVar("S", bound=Section)
+
+
+def validate(schema: type[S], document: Document) -> S:
+    """Return the document as `schema`, or raise every error in it at once."""
+    findings = list(document.problems)
+    try:
+        parsed = schema.model_validate({} if document.data is None else document.data)
+    except ValidationError as invalid:
+        spoken_for = {finding.location.path for finding in findings}
+        details = invalid.errors()[:MAX_REPORTED_ERRORS]
+        worded = [_word(detail, schema, document.origin) for detail in details]
+        findings += [finding for finding in worded if finding.location.path not in spoken_for - {None}]
+    else:
+        if not findings:
+            return parsed
+    raise InputError(*sorted(findings, key=lambda finding: finding.location.line or 0))
+
+
+def nearest(word: str, choices: list[str]) -> list[str]:
+    """Advice for a mistyped word, or nothing when no choice is close."""
+    return [f"did you mean {match}?" for match in difflib.get_close_matches(word, choices, n=1)]
+
+
+_EXPECTED = {
+    "dict_type": "expected a mapping of keys and values",
+    "model_type": "expected a mapping of keys and values",
+    "tuple_type": "expected a list",
+    "string_type": "expected text",
+    "string_too_short": "expected some text",
+    "int_parsing": "expected a whole number",
+    "int_type": "expected a whole number",
+    "int_from_float": "expected a whole number",
+    "float_parsing": "expected a number",
+    "float_type": "expected a number",
+    "bool_parsing": "expected true or false",
+    "bool_type": "expected true or false",
+}
+
+
+def _word(detail: ErrorDetails, schema: type[Section], origin: Origin) -> Finding:
+    """Never quotes the value, which may be a secret; validators that know better quote it themselves."""
+    path = tuple(key for key in detail["loc"] if key != "[key]")
+    location = origin.locate(*path)
+    key = next((key for key in reversed(path) if isinstance(key, str)), "the file")
+    if detail["type"] == "extra_forbidden":
+        known = _keys_at(schema, path[:-1])
+        advice = nearest(plain_key(key), known) or [f"the keys here are {', '.join(known)}"]
+        return error(Code.UNKNOWN_KEY, f"unknown key {key!r}", *advice, location=location)
+    if detail["type"] == "missing":
+        return error(Code.INVALID_INPUT, f"{key} is required", location=location)
+    if detail["type"] == "too_long":
+        message = f"{key}: more entries than the limit of {detail['ctx']['max_length']:,}"
+        return error(Code.LIMIT_EXCEEDED, message, location=location)
+    problem = _EXPECTED.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
+    return error(Code.INVALID_INPUT, f"{key}: {problem.replace('Input should', 'must')}", location=location)
+
+
+def _keys_at(schema: type[Section], path: KeyPath) -> list[str]:
+    steps = iter(path)
+    for step in steps:
+        annotation: Any = schema.model_fields[str(step)].annotation
+        while not (isinstance(annotation, type) and issubclass(annotation, Section)):
+            if getattr(annotation, "__origin__", None) in (dict, tuple):
+                next(steps)  # The name or index of the entry.
+            annotation = next(inner for inner in get_args(annotation) if _holds_section(inner))
+        schema = annotation
+    return list(schema.model_fields)
+
+
+def _holds_section(annotation: Any) -> bool:
+    is_section = isinstance(annotation, type) and issubclass(annotation, Section)
+    return is_section or any(map(_holds_section, get_args(annotation)))

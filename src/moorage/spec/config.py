@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PrivateAttr, model_validator
 
 from moorage.spec.document import Document, Origin
+from moorage.spec.engine_args import check_engine_arg, check_variable
 from moorage.spec.findings import Location
 from moorage.spec.schema import (
     AnyCase,
@@ -19,6 +20,7 @@ from moorage.spec.schema import (
     Size,
     Text,
     Tokens,
+    Version,
     validate,
 )
 
@@ -41,18 +43,12 @@ def _check_url(url: str) -> str:
     return url.rstrip("/")
 
 
-def _check_variable(name: str) -> str:
-    if "=" in name:
-        raise ValueError("a variable's name cannot hold '='")
-    return name
-
-
 _AutoIsLeftOut = BeforeValidator(lambda value: None if str(value).strip().lower() == "auto" else value)
 _DtypeNames = BeforeValidator(lambda value: _DTYPE_NAMES.get(str(value), value))
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 Runner = Literal["generate", "pooling"]
-Variables = dict[Annotated[Name, AfterValidator(_check_variable)], Text]
+Variables = dict[Annotated[Name, AfterValidator(check_variable)], Text]
 RankCount = Annotated[int, NotASwitch, Field(ge=1, le=MAX_RANKS)]
 
 
@@ -115,7 +111,7 @@ class ModelConfig(Section):
     engine: Annotated[Literal["auto", "vllm", "builtin"], AnyCase] = "auto"
     runner: Annotated[Runner | None, _AutoIsLeftOut, AnyCase] = None
     env: Variables = Field(default_factory=dict, repr=False)
-    engine_args: dict[Name, JsonValue] = Field(default_factory=dict)
+    engine_args: dict[Annotated[Name, AfterValidator(check_engine_arg)], JsonValue] = Field(default_factory=dict)
     timeouts: Timeouts = Field(default_factory=Timeouts)
 
     # Its requests
@@ -156,16 +152,10 @@ class Engines(Section):
     vllm: VllmConfig = Field(default_factory=VllmConfig)
 
 
-def _check_version(version: int) -> int:
-    if version != 1:
-        raise ValueError(f"this release of Moorage reads version 1, not {version}")
-    return version
-
-
 class Config(Section):
     """A whole moorage.yaml."""
 
-    version: Annotated[int, NotASwitch, AfterValidator(_check_version)] = 1
+    version: Version = 1
     placement: Annotated[Literal["spread", "pack"], AnyCase] = "spread"
     survive: Annotated[Literal["node", "gpu"] | None, AnyCase] = None
     reserve: Size = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,23 @@ class Origin:
 
     def locate(self, *path: str | int) -> Location:
         """The line of a key or, when it was left out, of the nearest key above it."""
-        above = (path[:length] for length in range(len(path), -1, -1))
-        line = next((self.lines[keys] for keys in above if keys in self.lines), None)
+        above = [path[:length] for length in range(len(path), -1, -1)]
+        line = next(filter(None, (self.lines.get(keys) or self._plain_lines.get(_plain(keys)) for keys in above)), None)
         dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
         return Location(self.file, line, dotted.removeprefix(".") or None)
+
+    @cached_property
+    def _plain_lines(self) -> dict[KeyPath, int]:
+        return {_plain(path): line for path, line in self.lines.items()}
+
+
+def plain_key(key: str) -> str:
+    """`Max-Model-Len` and `max_model_len` are one key."""
+    return key.strip().lower().replace("-", "_")
+
+
+def _plain(path: KeyPath) -> KeyPath:
+    return tuple(plain_key(key) if isinstance(key, str) else key for key in path)
 
 
 @dataclass(frozen=True)

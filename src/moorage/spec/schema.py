@@ -4,10 +4,19 @@ import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
-from moorage.spec.document import Document, KeyPath, Number, Origin
+from moorage.spec.document import Document, KeyPath, Number, Origin, plain_key
 from moorage.spec.findings import Code, Finding, InputError, error
 from moorage.spec.units import parse_duration, parse_size, parse_tokens
 
@@ -34,6 +43,12 @@ def _one_or_many(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _check_version(version: int) -> int:
+    if version != 1:
+        raise ValueError(f"this release of Moorage reads version 1, not {version}")
+    return version
+
+
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 NotASwitch = BeforeValidator(_not_a_switch)
 OneOrMany = BeforeValidator(_one_or_many)
@@ -49,11 +64,15 @@ Count = Annotated[int, NotASwitch, Field(ge=1, le=1_000_000)]
 Tokens = Annotated[int, BeforeValidator(parse_tokens)]
 Size = Annotated[int, BeforeValidator(parse_size), PlainSerializer(lambda size: f"{size}B")]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
+Version = Annotated[int, NotASwitch, AfterValidator(_check_version)]
 
 
-def plain_key(key: str) -> str:
-    """`Max-Model-Len` and `max_model_len` are one key."""
-    return key.strip().lower().replace("-", "_")
+class CodedError(ValueError):
+    """From a validator that has its own code or advice to give."""
+
+    def __init__(self, code: Code, message: str, *advice: str) -> None:
+        super().__init__(message)
+        self.code, self.advice = code, advice
 
 
 class Section(BaseModel):
@@ -123,6 +142,8 @@ def _word(detail: ErrorDetails, schema: type[Section], origin: Origin) -> Findin
     path = tuple(key for key in detail["loc"] if key != "[key]")
     location = origin.locate(*path)
     key = next((key for key in reversed(path) if isinstance(key, str)), "the file")
+    if isinstance(coded := detail.get("ctx", {}).get("error"), CodedError):
+        return error(coded.code, str(coded), *coded.advice, location=location)
     if detail["type"] == "extra_forbidden":
         known = _keys_at(schema, path[:-1])
         advice = nearest(plain_key(key), known) or [f"the keys here are {', '.join(known)}"]

@@ -1,0 +1,109 @@
+"""Flags that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from moorage.spec.cluster import Cluster
+from moorage.spec.cluster_file import describe_cluster, load_cluster
+from moorage.spec.config import Config
+from moorage.spec.config_file import load_config
+from moorage.spec.findings import Code, InputError, error
+
+T = TypeVar("T")
+
+_VALUES = {
+    "max_model_len": ("TOKENS", "longest request, prompt and answer together"),
+    "concurrency": ("N", "requests of that length that the cache must hold"),
+    "tensor_parallel_size": ("N", "cards that share each layer"),
+    "pipeline_parallel_size": ("N", "stages that the layers are split into"),
+    "gpu_memory_utilization": ("SHARE", "share of each card, above 0 and up to 1"),
+    "dtype": ("TYPE", "float16, bfloat16 or float32"),
+    "quantization": ("METHOD", "such as fp8, awq or bitsandbytes"),
+    "kv_cache_dtype": ("TYPE", "such as fp8"),
+    "max_num_seqs": ("N", "most requests in a batch"),
+    "max_num_batched_tokens": ("TOKENS", "most tokens in a step"),
+    "extra_memory": ("SIZE", "for each rank, for what Moorage does not model"),
+    "revision": ("NAME", "branch, tag or commit on the hub"),
+    "runner": ("KIND", "generate or pooling"),
+    "engine": ("NAME", "auto, vllm or builtin"),
+}
+_SWITCHES = {
+    "enforce_eager": "use no CUDA graphs",
+    "enable_expert_parallel": "split a mixture by expert",
+    "trust_remote_code": "run the code that comes with the model",
+}
+_SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
+
+
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("settings for each MODEL, as in moorage.yaml and vLLM")
+    for key, (metavar, summary) in _VALUES.items():
+        group.add_argument(_flag(key), *_SHORT.get(key, []), metavar=metavar, help=summary)
+    for key, summary in _SWITCHES.items():
+        group.add_argument(_flag(key), action="store_true", default=None, help=summary)
+
+
+def model_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The keys of moorage.yaml that were given as flags."""
+    return {key: value for key in (*_VALUES, *_SWITCHES) if (value := getattr(args, key)) is not None}
+
+
+def add_engine_version_flag(parser: argparse.ArgumentParser) -> None:
+    summary = "vLLM release to size for (default: the installed one, else the newest known)"
+    parser.add_argument("--engine-version", metavar="VERSION", help=summary)
+
+
+def add_deployment_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("targets", nargs="+", metavar="FILE|MODEL", help="a moorage.yaml, or hub ids and folders")
+    add_model_flags(parser)
+
+
+def config_from(args: argparse.Namespace) -> Config:
+    settings = model_settings(args)
+    files = [target for target in args.targets if _is_file(target)]
+    if not files:
+        models = {target: {"model": target, **settings} for target in args.targets}
+        return _from_flags(lambda: load_config({"models": models}))
+    if len(args.targets) > 1:
+        raise InputError(error(Code.INVALID_INPUT, "give one file, or models, but not more", f"add them to {files[0]}"))
+    if settings:
+        message = f"{', '.join(map(_flag, settings))} cannot be used with a file"
+        raise InputError(error(Code.INVALID_INPUT, message, f"set {', '.join(settings)} under a model in {files[0]}"))
+    return load_config(files[0])
+
+
+def _is_file(target: str) -> bool:
+    path = Path(target[:255])
+    return not path.is_dir() and (path.suffix.lower() in (".yaml", ".yml", ".json") or path.exists())
+
+
+def add_hardware_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("hardware (default: this machine)")
+    described = group.add_mutually_exclusive_group()
+    described.add_argument("--gpus", metavar="CARDS", help="the cards of a node, such as 8xH100")
+    described.add_argument("--cluster", metavar="FILE", help="a file that describes the nodes")
+    group.add_argument("--nodes", type=int, metavar="N", help="how many nodes have those --gpus (default: 1)")
+
+
+def cluster_from(args: argparse.Namespace) -> Cluster | None:
+    """The described hardware, or None when it is to be detected."""
+    if args.gpus is not None:
+        return _from_flags(lambda: describe_cluster(args.gpus, 1 if args.nodes is None else args.nodes))
+    if args.nodes is not None:
+        raise InputError(error(Code.INVALID_INPUT, "--nodes needs --gpus", "add the cards of a node: --gpus 8xH100"))
+    return None if args.cluster is None else load_cluster(args.cluster)
+
+
+def _from_flags(load: Callable[[], T]) -> T:
+    """One bad flag is one error, however many models it was given to."""
+    try:
+        return load()
+    except InputError as invalid:
+        by_message = {finding.message: finding for finding in invalid.findings}
+        raise InputError(*by_message.values()) from None

@@ -1,0 +1,104 @@
+"""Known cards, found by their names as people and drivers write them."""
+
+import csv
+import difflib
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from moorage.spec.cluster import Card
+from moorage.spec.units import GIB
+
+# What the driver keeps of a card with no reported figure. A line through the reported cards without in-band ECC.
+DRIVER_FIXED_BYTES = int(0.15 * GIB)
+DRIVER_FRACTION = 0.012
+LEAST_USABLE_FRACTION = 0.88
+"""A card has at least this much of the size on its box: in-band ECC takes a sixteenth, and the driver some more."""
+
+_SIZE = re.compile(r"\b(\d{1,4}) ?(?:gib|gb|g)\b")
+_NOISE = re.compile(
+    r"\b(nvidia|geforce|tesla|quadro|sxm\d?|pcie?|hbm\w*|generation|blackwell|workstation|server|edition|max q)\b"
+)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    card: Card
+    family: str
+    box_bytes: int
+    usual: bool
+
+
+def known_cards() -> tuple[Card, ...]:
+    return tuple(entry.card for entry in _entries())
+
+
+def find_card(
+    name: str, *, memory: int | None = None, total_bytes: int | None = None, compute_capability: float | None = None
+) -> Card:
+    """The card called `name`. Any name will do with `memory` (the size on the box) or `total_bytes` (torch's)."""
+    key, named_size = _read_name(name)
+    family = _entries_called(key)
+    capability = compute_capability or next((entry.card.compute_capability for entry in family), None)
+    if total_bytes:
+        sized = [entry for entry in family if _could_be(total_bytes, entry.box_bytes)]
+        return Card(sized[0].card.name if sized else name.strip(), total_bytes, capability)
+    size = memory or named_size
+    chosen = [entry for entry in family if (entry.box_bytes == size if size else entry.usual or len(family) == 1)]
+    if chosen:
+        return Card(chosen[0].card.name, chosen[0].card.total_bytes, capability)
+    if memory:
+        return Card(name.strip(), _less_driver(memory), capability)
+    raise ValueError(_why_unknown(name, key, family))
+
+
+def matches(card: Card, wanted: str) -> bool:
+    """Whether `card` is what the `gpu` key asks for. A family matches every size."""
+    key, size = _read_name(wanted)
+    own_key, _ = _read_name(card.name)
+    families = {entry.family for entry in _entries_called(own_key)}
+    return key in {own_key, *families} and (size is None or _could_be(card.total_bytes, size))
+
+
+def _could_be(total_bytes: int, box_bytes: int) -> bool:
+    return LEAST_USABLE_FRACTION * box_bytes <= total_bytes <= box_bytes
+
+
+def _less_driver(box_bytes: int) -> int:
+    return max(int(box_bytes * (1 - DRIVER_FRACTION)) - DRIVER_FIXED_BYTES, 1)
+
+
+@cache
+def _read_name(name: str) -> tuple[str, int | None]:
+    """`NVIDIA A100-SXM4-80GB` is `a100` and 80 GiB; `rtx_3090` is `3090` and no size."""
+    words = re.sub(r"[\W_]+", " ", name.lower())
+    size = _SIZE.search(words)
+    key = _NOISE.sub("", _SIZE.sub("", words)).replace(" ", "").removeprefix("rtx")
+    return key, int(size[1]) * GIB if size else None
+
+
+def _entries_called(key: str) -> list[_Entry]:
+    return [entry for entry in _entries() if key in (entry.family, _read_name(entry.card.name)[0])]
+
+
+def _why_unknown(name: str, key: str, family: list[_Entry]) -> str:
+    if family:
+        choices = " or ".join(entry.card.name for entry in family)
+        return f"card {name!r:.60} could not be sized: write {choices}, or give its memory"
+    keys = difflib.get_close_matches(key, {entry.family for entry in _entries()}, n=2)
+    close = " or ".join(entry.card.name for key in keys for entry in _entries_called(key))
+    return f"unknown card {name!r:.60}: {f'did you mean {close}? Otherwise ' if close else ''}give its memory"
+
+
+@cache
+def _entries() -> tuple[_Entry, ...]:
+    with Path(__file__).with_name("cards.csv").open(encoding="utf-8") as file:
+        return tuple(map(_entry, csv.DictReader(file)))
+
+
+def _entry(row: dict[str, str]) -> _Entry:
+    box_bytes = int(row["box_gib"]) * GIB
+    total_bytes = int(float(row["torch_gib"]) * GIB) if row["torch_gib"] else _less_driver(box_bytes)
+    card = Card(row["name"], total_bytes, float(row["compute_capability"]))
+    return _Entry(card, _read_name(row["family"])[0], box_bytes, row["usual"] == "yes")

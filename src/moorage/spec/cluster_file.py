@@ -1,0 +1,117 @@
+"""Hardware that is described rather than detected: a cluster file, or `--gpus 8xH100`."""
+
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from moorage.spec.catalogue import find_card
+from moorage.spec.cluster import Card, Cluster, Gpu, Node
+from moorage.spec.document import Document, read_document
+from moorage.spec.findings import Code, InputError, error
+from moorage.spec.schema import CodedError, Count, Name, NotASwitch, Section, Size, Version, validate
+from moorage.spec.units import format_size
+
+MAX_CARDS = 4096
+MAX_NODES = 4096
+
+_COUNT_LAST = re.compile(r"(?P<card>.*\d{2}.*?)(?:\s*[\N{MULTIPLICATION SIGN}*:]|\s*x)\s*(?P<count>-?\d{1,3})", re.I)
+_COUNT_FIRST = re.compile(r"(?P<count>-?\d{1,9})\s*[x\N{MULTIPLICATION SIGN}*]\s*(?P<card>.+)", re.I)
+
+
+class _Cards(Section):
+    card: Name
+    count: Count = 1
+    memory: Annotated[Size, Field(gt=0)] | None = None
+    compute_capability: Annotated[float, NotASwitch, Field(gt=0, lt=100)] | None = None
+    used: Size = 0
+
+    def kind(self) -> Card:
+        return find_card(self.card, memory=self.memory, compute_capability=self.compute_capability)
+
+    @model_validator(mode="after")
+    def _check_card(self) -> Self:
+        try:
+            total_bytes = self.kind().total_bytes
+        except ValueError as unknown:
+            advice = "any card can be described in a cluster file: {card: NAME, memory: 24GiB}"
+            raise CodedError(Code.UNKNOWN_CARD, str(unknown), advice) from unknown
+        if self.used > (self.memory or total_bytes):
+            raise ValueError(f"used is more than the {format_size(total_bytes)} that the card has")
+        return self
+
+
+def _read_cards(value: object) -> object:
+    """`8 x H100`, `H100:8` and `H100` are short for the mapping."""
+    if not isinstance(value, str | int):
+        return value
+    text = str(value).strip()[:200]
+    match = _COUNT_LAST.fullmatch(text) or _COUNT_FIRST.fullmatch(text)
+    return match.groupdict() if match else {"card": text}
+
+
+def _read_list(value: object) -> object:
+    if isinstance(value, str):
+        return re.split(r"[,+]", value)
+    if value == 0:
+        return []
+    if isinstance(value, int) and value < 1000:  # A larger number is a name: 4090.
+        raise ValueError(f"say which cards, as in `{value} x H100`")
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class _Nodes(Section):
+    name: Name | None = None
+    count: Count | None = None
+    gpus: Annotated[tuple[Annotated[_Cards, BeforeValidator(_read_cards)], ...], BeforeValidator(_read_list)] = ()
+    cpus: Annotated[float, NotASwitch, Field(gt=0)] | None = None
+    memory: Annotated[Size, Field(gt=0)] | None = None
+    resources: dict[Name, Annotated[float, Field(ge=0)]] | None = None
+
+
+class _ClusterFile(Section):
+    version: Version = 1
+    nodes: tuple[_Nodes, ...]
+
+
+def load_cluster(source: str | PathLike[str] | Mapping[str, Any]) -> Cluster:
+    """Read a cluster file, or a mapping of the same shape. Raises `InputError` with every error in it."""
+    document = Document(source) if isinstance(source, Mapping) else read_document(Path(source))
+    groups = validate(_ClusterFile, document).nodes
+    here = document.origin.locate("nodes")
+    if not groups:
+        raise InputError(error(Code.INVALID_INPUT, "nodes: the list is empty", location=here))
+    node_count = sum(group.count or 1 for group in groups)
+    card_count = sum((group.count or 1) * cards.count for group in groups for cards in group.gpus)
+    if node_count > MAX_NODES or card_count > MAX_CARDS:
+        message = f"{node_count:,} nodes and {card_count:,} cards; the limits are {MAX_NODES:,} and {MAX_CARDS:,}"
+        raise InputError(error(Code.LIMIT_EXCEEDED, message, location=here))
+
+    nodes: dict[str, Node] = {}
+    for position, group in enumerate(groups):
+        gpus = _gpus_of(group)
+        for name in _names_of(group, first=len(nodes)):
+            if name in nodes:
+                where = document.origin.locate("nodes", position, "name")
+                raise InputError(error(Code.INVALID_INPUT, f"two nodes are named {name!r}", location=where))
+            nodes[name] = Node(name, gpus, group.cpus, group.memory, group.resources)
+    return Cluster(tuple(nodes.values()))
+
+
+def describe_cluster(gpus: str, nodes: int = 1) -> Cluster:
+    """`nodes` machines that each hold `gpus`, such as `8xH100`."""
+    return load_cluster({"nodes": [{"count": nodes, "gpus": gpus}]})
+
+
+def _names_of(group: _Nodes, first: int) -> list[str]:
+    if group.name is None:
+        return [f"node-{first + offset}" for offset in range(group.count or 1)]
+    return [group.name] if group.count is None else [f"{group.name}-{offset}" for offset in range(group.count)]
+
+
+def _gpus_of(group: _Nodes) -> tuple[Gpu, ...]:
+    each = [card for cards in group.gpus for card in [(cards.kind(), cards.used)] * cards.count]
+    return tuple(Gpu(index, card, used) for index, (card, used) in enumerate(each))

@@ -1,0 +1,60 @@
+"""A rank's device, and its memory budget there."""
+
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from moorage.builtin.errors import StartupError
+from moorage.builtin.ranks import Rank
+from moorage.builtin.settings import Settings
+
+MIB = 2**20
+
+# Ranks load at their own pace, and a dead one is noticed by its process ending, not by this.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+
+
+def claim_device(settings: Settings, rank: Rank) -> torch.device:
+    device = _claim_card(settings, rank) if settings.device == "cuda" else torch.device("cpu")
+    if rank.rendezvous:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.FileStore(str(rank.rendezvous / "store"), rank.count),
+            rank=rank.index,
+            world_size=rank.count,
+            timeout=COLLECTIVE_TIMEOUT,
+            device_id=device if device.type == "cuda" else None,
+        )
+    return device
+
+
+def _claim_card(settings: Settings, rank: Rank) -> torch.device:
+    if torch.version.cuda is None:
+        raise StartupError(f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch")
+    if (visible := torch.cuda.device_count()) < rank.count:
+        raise StartupError(
+            f"torch sees {visible} GPUs and the model needs {rank.count}; check the driver and CUDA_VISIBLE_DEVICES"
+        )
+    device = torch.device("cuda", rank.index)
+    torch.cuda.set_device(device)
+    total = torch.cuda.mem_get_info(device)[1]
+    # Past its budget this engine fails, rather than a neighbour on the same card.
+    torch.cuda.set_per_process_memory_fraction(min(1.0, settings.memory_bytes / total), device)
+    return device
+
+
+def check_room(settings: Settings, cache_bytes: int) -> None:
+    """With the weights loaded, refuse a cache that the budget cannot hold. Nothing else would, on a CPU."""
+    held = torch.cuda.memory_allocated() if settings.device == "cuda" else psutil.Process().memory_info().rss
+    if held + cache_bytes > settings.memory_bytes:
+        raise StartupError(
+            f"out of memory: the model holds {held // MIB:,} MiB and its cache needs {cache_bytes // MIB:,} MiB, "
+            f"of a budget of {settings.memory_bytes // MIB:,} MiB; raise extra_memory, or lower concurrency"
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

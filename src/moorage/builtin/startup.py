@@ -1,0 +1,83 @@
+"""From settings to a running engine."""
+
+import logging
+import os
+import shutil
+import socket
+from typing import NoReturn
+
+import torch
+import uvloop
+
+from moorage.builtin.batching import Batcher
+from moorage.builtin.completions import Completions
+from moorage.builtin.devices import check_room, claim_device, is_out_of_memory
+from moorage.builtin.embedder import Embedder
+from moorage.builtin.embeddings import Embeddings
+from moorage.builtin.errors import StartupError, exit_now, first_line
+from moorage.builtin.generator import Generator
+from moorage.builtin.loading import generation_defaults, load_encoder, load_language_model, load_tokenizer
+from moorage.builtin.pooling import read_recipe
+from moorage.builtin.prompts import Prompts
+from moorage.builtin.ranks import Rank
+from moorage.builtin.server import Service, serve
+from moorage.builtin.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_LESS_MEMORY = "lower max_num_batched_tokens, max_num_seqs or concurrency, or give the model more memory"
+
+
+def run(settings: Settings, rank: Rank, listener: socket.socket | None) -> None:
+    """Serve on `listener` until told to stop. A rank without one only takes part in forward passes."""
+    try:
+        device = claim_device(settings, rank)
+        if listener is None:
+            _follow(settings, rank, device)
+        service = (
+            _embeddings(settings, device) if settings.runner == "pooling" else _completions(settings, rank, device)
+        )
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise StartupError(f"out of memory while starting ({first_line(error)}); {_LESS_MEMORY}") from error
+    finally:
+        if rank.rendezvous and rank.index == 0:
+            shutil.rmtree(rank.rendezvous, ignore_errors=True)
+    uvloop.run(serve(service, listener, os.environ.get("MOORAGE_ENGINE_KEY")))
+
+
+def _follow(settings: Settings, rank: Rank, device: torch.device) -> NoReturn:
+    _batcher(settings, rank, device).run(deliver=lambda outputs: None)
+
+
+def _batcher(settings: Settings, rank: Rank, device: torch.device) -> Batcher:
+    def on_failure(error: Exception) -> NoReturn:
+        rank.let_others_report()
+        if is_out_of_memory(error):
+            exit_now(f"out of memory while generating ({first_line(error)}); {_LESS_MEMORY}")
+        exit_now(f"generation stopped on {type(error).__name__}: {first_line(error)}")
+
+    model = load_language_model(settings, device)
+    check_room(settings, settings.kv_cache_bytes)
+    return Batcher(model, settings, on_failure)
+
+
+def _completions(settings: Settings, rank: Rank, device: torch.device) -> Service:
+    tokenizer = load_tokenizer(settings, settings.model)
+    batcher = _batcher(settings, rank, device)
+    log.info("KV cache: %d tokens", batcher.cache_tokens)
+    prompts = Prompts(tokenizer, settings.max_model_len, batcher.model.config.get_text_config().vocab_size)
+    defaults = generation_defaults(batcher.model, tokenizer)
+    return Completions(settings.served_model_name, prompts, defaults, Generator(batcher))
+
+
+def _embeddings(settings: Settings, device: torch.device) -> Service:
+    recipe = read_recipe(settings.model)
+    tokenizer = load_tokenizer(settings, recipe.encoder_folder)
+    model = load_encoder(settings, recipe.encoder_folder, device)
+    check_room(settings, 0)
+    max_length = min(settings.max_model_len, recipe.max_length or tokenizer.model_max_length)
+    prompts = Prompts(tokenizer, max_length, model.config.get_text_config().vocab_size)
+    embedder = Embedder(model, recipe, settings.max_num_seqs, settings.max_num_batched_tokens)
+    return Embeddings(settings.served_model_name, prompts, recipe, embedder)

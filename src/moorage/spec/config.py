@@ -74,7 +74,8 @@ def _fixed_count(value: object) -> object:
 class Timeouts(Section):
     download: Annotated[Duration, Field(gt=0)] = 2 * 3600
     start: Annotated[Duration, Field(gt=0)] = 20 * 60
-    drain: Duration = 30
+    stall: Annotated[Duration, Field(gt=0)] = 2 * 60
+    drain: Duration = 5 * 60
 
 
 class ModelConfig(Section):

@@ -16,14 +16,15 @@ _SAME_NAME = (
 _OTHER_NAMES = {
     "tensor_parallel_size": ("tp", "prefill_context_parallel_size", "pcp"),
     "pipeline_parallel_size": ("pp",),
-    "enable_expert_parallel": ("ep",),
+    "enable_expert_parallel": ("ep", "disable_expert_parallel"),
     "quantization": ("q",),
+    "gpu_memory_utilization": ("device_memory_utilization",),
     "runner": ("task",),
     "aliases": ("served_model_name",),
     "hf_overrides": ("rope_scaling", "rope_theta", "hf_config_path"),
     "concurrency": ("kv_cache_memory_bytes", "num_gpu_blocks_override"),
     "replicas": ("data_parallel_size", "dp", "data_parallel_size_local", "dpl"),
-    "adapters": ("enable_lora", "lora_modules", "max_loras", "max_lora_rank"),
+    "adapters": ("enable_lora", "disable_lora", "lora_modules", "max_loras", "max_lora_rank"),
     "gpu": ("device", "device_ids"),
 }
 _SET_BY_MOORAGE = (
@@ -49,6 +50,7 @@ _GUARDED_VARIABLES = {
 _TAKE_MEMORY = (
     *("sc", "kv_transfer_config", "limit_mm_per_prompt", "mm_processor_kwargs"),
     *("cudagraph_capture_sizes", "max_cudagraph_capture_size", "enable_eplb", "eplb_config", "enable_dbo"),
+    *("disable_sliding_window", "disable_hybrid_kv_cache_manager", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
 )
 
 

@@ -33,6 +33,8 @@ class Code(StrEnum):
     HUB_UNREACHABLE = "hub-unreachable"
     # Counting
     TOO_FEW_GPUS = "too-few-gpus"
+    GPUS_RESERVED_TWICE = "gpus-reserved-twice"
+    WORKER_EXCEEDS_BUNDLE = "worker-exceeds-bundle"
     GROUP_EXCEEDS_NODE = "group-exceeds-node"
     RESOURCE_MISSING = "resource-missing"
     # Sharing
@@ -64,6 +66,7 @@ class Code(StrEnum):
     MODEL_LEFT_OUT = "model-left-out"
     UNKNOWN_NODE = "unknown-node"
     # Serving
+    DRIVER_WITHOUT_GPU = "driver-without-gpu"
     GPU_NOT_EXPOSED = "gpu-not-exposed"
     SHM_TOO_SMALL = "shm-too-small"
     PORT_UNAVAILABLE = "port-unavailable"
@@ -71,6 +74,13 @@ class Code(StrEnum):
     DISK_FULL = "disk-full"
     REPLICA_FAILED = "replica-failed"
     SERVER_UNREACHABLE = "server-unreachable"
+    DRIVER_MISMATCH = "driver-mismatch"
+    # Ray
+    RAY_UNREACHABLE = "ray-unreachable"
+    NODE_MISMATCH = "node-mismatch"
+    NODE_LOST = "node-lost"
+    NODES_CANNOT_CONNECT = "nodes-cannot-connect"
+    GPUS_HELD_ELSEWHERE = "gpus-held-elsewhere"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,32 @@
+"""The command that runs a replica on the built-in engine."""
+
+from moorage.engines.flags import words_for
+from moorage.engines.site import Command, Site, card_variables
+from moorage.spec.config import ModelConfig
+from moorage.spec.plan import Replica
+
+
+def builtin_command(replica: Replica, model: ModelConfig, site: Site) -> Command:
+    options = {
+        "model": site.model,
+        "served_model_name": replica.model,
+        "host": site.host,
+        "port": site.port,
+        "device": "cuda" if site.gpus else "cpu",
+        "dtype": replica.dtype,
+        "runner": replica.runner,
+        "tensor_parallel_size": replica.tensor_parallel_size,
+        "max_model_len": replica.max_model_len,
+        "max_num_seqs": replica.max_num_seqs,
+        "max_num_batched_tokens": replica.max_num_batched_tokens,
+        # The engine allocates its cache without measuring, so the margin has to stay free.
+        "kv_cache_bytes": max(min(rank.kv_cache_bytes - rank.margin_bytes for rank in replica.ranks), 0),
+        "memory_bytes": min(rank.budget_bytes for rank in replica.ranks),
+        "tokenizer": site.tokenizer,
+        "chat_template": site.chat_template,
+        "hf_overrides": model.hf_overrides or None,
+        "trust_remote_code": model.trust_remote_code or None,
+    }
+    env = card_variables(site.gpus, by_uuid=True) | ({"MOORAGE_ENGINE_KEY": site.key} if site.key else {})
+    # -P keeps the working folder off the import path, where a stray tokenize.py would shadow a real module.
+    return Command((site.program, "-P", "-m", "moorage.builtin", *words_for(options)), env)

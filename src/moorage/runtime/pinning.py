@@ -1,0 +1,57 @@
+"""Resolves each of a model's sources to one commit, so that every node loads the same files."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from moorage.runtime.sources import Need, Source, Sources, has_all_weights
+from moorage.spec.config import ModelConfig
+from moorage.spec.findings import Code, InputError, error
+
+HUB_DEADLINE_SECONDS = 10
+
+
+def pin_sources(model: ModelConfig, planned_commit: str | None) -> Sources:
+    """`planned_commit` is the one that the plan was sized from, when that came from the hub."""
+    wanted = Source(model.source, planned_commit, with_code=model.trust_remote_code)
+    tokenizer = model.tokenizer and Source(model.tokenizer, need=Need.TOKENIZER, with_code=model.trust_remote_code)
+    return Sources(
+        wanted if planned_commit else _pin(wanted, model.revision),
+        _pin(tokenizer) if tokenizer else None,
+        tuple((name, _pin(Source(source))) for name, source in model.adapters.items()),
+    )
+
+
+def hub_token() -> str | None:
+    from huggingface_hub import get_token
+
+    return get_token()
+
+
+def _pin(source: Source, revision: str | None = None) -> Source:
+    if Path(source.name).is_absolute() or Path(source.name).is_dir():
+        return replace(source, name=str(Path(source.name).absolute()))
+    for root in filter(None, os.environ.get("MOORAGE_MODEL_PATH", "").split(os.pathsep)):
+        folder = Path(root, source.name).absolute()
+        if folder.is_dir() and has_all_weights(folder):
+            return replace(source, name=str(folder))
+    return replace(source, commit=_commit_of(source.name, revision or "main"))
+
+
+def _commit_of(name: str, revision: str) -> str:
+    import httpx2
+    from huggingface_hub import constants, errors, model_info
+
+    try:
+        return str(model_info(name, revision=revision, timeout=HUB_DEADLINE_SECONDS).sha)
+    except (errors.OfflineModeIsEnabled, httpx2.TransportError) as cause:
+        cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+        if (cached / "refs" / revision).is_file():
+            return (cached / "refs" / revision).read_text()
+        if (cached / "snapshots" / revision).is_dir():
+            return revision
+        message = f"{name} is not in the cache, and the hub is out of reach ({cause})"
+        raise InputError(error(Code.HUB_UNREACHABLE, message, "give a folder that holds its files")) from cause
+    except (errors.HfHubHTTPError, errors.HFValidationError) as cause:
+        message = f"the hub has no {name} at revision {revision} that you may read"
+        raise InputError(error(Code.MODEL_NOT_FOUND, message, "check the name, and HF_TOKEN")) from cause

@@ -1,0 +1,64 @@
+"""What a running server says about itself."""
+
+from dataclasses import asdict, dataclass, fields
+from enum import StrEnum
+from typing import Any, Self
+
+from pydantic import TypeAdapter
+
+from moorage.spec.findings import Report
+from moorage.spec.plan import Replica
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    DOWNLOADING = "downloading"
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    RESTARTING = "restarting"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    wanted: int
+    ready: int
+    ongoing: int
+    queued: int
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    model: str
+    index: int
+    state: State
+    reason: str | None
+    planned: Replica | None
+    """None while there is no place for it."""
+    restarts: int = 0
+    pids: tuple[int, ...] = ()
+    """The engine's own, rank 0's server first."""
+    measured_kv_cache_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Status(Report):
+    models: tuple[ModelStatus, ...]
+    replicas: tuple[ReplicaStatus, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"replicas": [_flattened(replica) for replica in self.replicas]}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        replicas = [replica | {"planned": replica if replica["ranks"] else None} for replica in data["replicas"]]
+        return TypeAdapter(cls).validate_python(data | {"replicas": replicas})
+
+
+def _flattened(status: ReplicaStatus) -> dict[str, Any]:
+    """A replica has the same keys in `status --json` as in `plan --json`, and some more."""
+    own = asdict(status)
+    unplaced = {field.name: None for field in fields(Replica)} | {"ranks": []}
+    return {**(own.pop("planned") or unplaced), **own}

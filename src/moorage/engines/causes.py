@@ -84,7 +84,7 @@ _KNOWN: tuple[tuple[str, Code, str, str], ...] = (
         "use a size that divides them, and pipeline stages for the other cards",
     ),
     (
-        r"size is not aligned with the quantized weight shape|is not divisible by (weight quantization block|group_size)"
+        r"size is not aligned with the quantized weight shape|not divisible by (weight quantization block|group_size)"
         r"|size_per_partition = \d+ is not divisible",
         Code.QUANTIZATION_NOT_DIVISIBLE,
         "the tensor parallel size splits the quantized weights inside a group",
@@ -97,8 +97,8 @@ _KNOWN: tuple[tuple[str, Code, str, str], ...] = (
         "leave dtype out, or set one that both support",
     ),
     (
-        r"quantization method \S+ is not supported for the current GPU|Quantization scheme is not supported for the current"
-        r"|Quantization method specified in the model config",
+        r"quantization method \S+ is not supported for the current GPU"
+        r"|Quantization scheme is not supported for the current|Quantization method specified in the model config",
         Code.QUANTIZATION_UNSUPPORTED,
         "the quantization does not suit this card or checkpoint",
         "use a checkpoint in another format, or a newer card",

@@ -31,7 +31,7 @@ MAX_RANKS = 256
 """For each of the tensor and pipeline sizes."""
 
 _DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_URL_MODEL_KEYS = {"url", "api_key", "model", "aliases", "defaults"}
+_URL_MODEL_KEYS = {"url", "api_key", "model", "aliases", "defaults", "max_ongoing_requests", "resume_streams", "timeouts"}
 
 
 def _check_url(url: str) -> str:
@@ -55,6 +55,9 @@ RankCount = Annotated[int, NotASwitch, Field(ge=1, le=MAX_RANKS)]
 class Replicas(Section):
     min: Annotated[int, NotASwitch, Field(ge=0, le=MAX_REPLICAS)] = 1
     max: Annotated[int, NotASwitch, Field(ge=0, le=MAX_REPLICAS)] | None = None
+    target_requests: Annotated[float, NotASwitch, Field(gt=0)] | None = None
+    up_after: Duration = 15
+    down_after: Duration = 5 * 60
 
     @property
     def ceiling(self) -> int:
@@ -76,6 +79,7 @@ class Timeouts(Section):
     start: Annotated[Duration, Field(gt=0)] = 20 * 60
     stall: Annotated[Duration, Field(gt=0)] = 2 * 60
     drain: Duration = 5 * 60
+    queue: Duration = 5 * 60
 
 
 class ModelConfig(Section):
@@ -119,6 +123,8 @@ class ModelConfig(Section):
     aliases: Annotated[tuple[Name, ...], OneOrMany] = ()
     chat_template: Text | None = None
     defaults: dict[str, JsonValue] = Field(default_factory=dict)
+    max_ongoing_requests: Count | None = None
+    resume_streams: bool = True
     priority: Annotated[int, NotASwitch] = 0
 
     @property

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
+from moorage.spec.cluster import Cluster
 from moorage.spec.findings import Report
 from moorage.spec.plan import Replica
 
@@ -47,14 +48,17 @@ class ReplicaStatus:
 class Status(Report):
     models: tuple[ModelStatus, ...]
     replicas: tuple[ReplicaStatus, ...]
+    cluster: Cluster = Cluster(())
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"replicas": [_flattened(replica) for replica in self.replicas]}
+        data = super().to_dict()
+        nodes = data.pop("cluster")["nodes"]
+        return data | {"replicas": [_flattened(replica) for replica in self.replicas], "nodes": nodes}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         replicas = [replica | {"planned": replica if replica["ranks"] else None} for replica in data["replicas"]]
-        return TypeAdapter(cls).validate_python(data | {"replicas": replicas})
+        return TypeAdapter(cls).validate_python(data | {"replicas": replicas, "cluster": {"nodes": data["nodes"]}})
 
 
 def _flattened(status: ReplicaStatus) -> dict[str, Any]:

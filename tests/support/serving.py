@@ -1,0 +1,145 @@
+"""The `moorage` command, run as a user would run it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+import psutil
+
+MOORAGE = str(Path(sys.executable).with_name("moorage"))
+ROOT = Path(__file__).parents[2]
+EXAMPLE_MODELS = ROOT / "examples" / "models"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+ADMIN_TOKEN = "admin-token-for-tests"
+
+
+def moorage(*words, env=None, timeout=120):
+    env = {**os.environ, "COLUMNS": "200", "MOORAGE_ADMIN_TOKEN": ADMIN_TOKEN, **(env or {})}
+    return subprocess.run([MOORAGE, *map(str, words)], env=env, capture_output=True, text=True, timeout=timeout)
+
+
+def wait_for(condition, timeout=60, every=0.05):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {timeout} s"
+        time.sleep(every)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def write_config(folder, config):
+    path = Path(folder) / "moorage.yaml"
+    path.write_text(json.dumps(config, indent=2))
+    return path
+
+
+def tiny_model(folder):
+    """A folder that plans in little memory. It has no weights, so it suits the scripted engine only."""
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 4,
+        "vocab_size": 1024,
+        "max_position_embeddings": 4096,
+        "torch_dtype": "float16",
+    }
+    model = Path(folder) / "tiny"
+    model.mkdir(exist_ok=True)
+    (model / "config.json").write_text(json.dumps(config))
+    return str(model)
+
+
+class Served:
+    def __init__(self, process, url, output):
+        self.process, self.url, self._output = process, url, output
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=120)
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def get(self, path):
+        """The status code and the body."""
+        request = urllib.request.Request(self.url + path, headers={"Authorization": f"Bearer {ADMIN_TOKEN}"})
+        try:
+            with urllib.request.urlopen(request, timeout=30) as response:
+                return response.status, response.read()
+        except urllib.error.HTTPError as refusal:
+            return refusal.code, refusal.read()
+        except OSError:
+            assert self.process.poll() is None, f"the server has exited:\n{self.output}"
+            return None, b""
+
+    def status(self):
+        return json.loads(self.get("/admin/v1/status")[1])
+
+    def replicas(self, model=None):
+        return [replica for replica in self.status()["replicas"] if model in (None, replica["model"])]
+
+    def pids(self, model=None):
+        return [pid for replica in self.replicas(model) for pid in replica["pids"]]
+
+    def wait_until_ready(self, timeout=400):
+        """Until every replica is, not only one of each model."""
+
+        def ready():
+            if self.get("/ready")[0] != 200:
+                assert "failed:" not in self.output, self.output
+                return False
+            return all(replica["state"] == "ready" for replica in self.replicas())
+
+        wait_for(ready, timeout, every=0.2)
+
+    def run(self, *words, **options):
+        """Another command, such as `status`, aimed at this server."""
+        return moorage(*words, "--url", self.url, **options)
+
+
+@contextmanager
+def served(folder, config, *flags, env=None, wait=True, command=MOORAGE):
+    """`moorage serve`. `config` is a mapping to write as moorage.yaml, or else a file or model to name."""
+    target = write_config(folder, config) if isinstance(config, dict) else config
+    port = free_port()
+    output = Path(folder) / f"serve-{port}.log"
+    env = {**os.environ, "COLUMNS": "200", "MOORAGE_ADMIN_TOKEN": ADMIN_TOKEN, **(env or {})}
+    with output.open("w") as log:
+        words = [command, "serve", str(target), "--port", str(port), *map(str, flags)]
+        process = subprocess.Popen(words, env=env, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+    server = Served(process, f"http://127.0.0.1:{port}", output)
+    try:
+        if wait:
+            server.wait_until_ready()
+        yield server
+    finally:
+        server.client.close()
+        process.send_signal(signal.SIGTERM)
+        try:
+            process.wait(60)
+        finally:
+            process.kill()
+            print(server.output)  # pytest shows it when the test fails.

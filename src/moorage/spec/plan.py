@@ -1,6 +1,7 @@
 """A plan: every replica, where its ranks go, and the memory each may use."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from moorage.spec.cluster import Cluster
@@ -20,7 +21,10 @@ class Rank:
     overhead_bytes: int
     kv_cache_bytes: int
     margin_bytes: int
-    """The part of the cache that is not counted on, in case the estimate is wrong."""
+    """The part of the cache that is not counted on, in case the estimate is wrong.
+
+    An engine that is told its cache's size (the built-in one, and any in RAM) has its margin in the overhead instead.
+    """
     context_bytes: int
     """What the process takes on the card outside its budget."""
 
@@ -54,17 +58,44 @@ class Replica:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """How one card, or the RAM of a node in a cluster without cards, is divided. The sizes add up to the total."""
+
+    node: str
+    gpu: int | None
+    card: str
+    total_bytes: int
+    weights_bytes: int
+    cache_bytes: int
+    overhead_bytes: int
+    """CUDA contexts included."""
+    kept_bytes: int
+    """For replicas that may start later."""
+    unavailable_bytes: int
+    """Used by others, reserved, excluded or drained."""
+    free_bytes: int
+    replicas: tuple[Replica, ...]
+
+
+@dataclass(frozen=True)
 class Plan(Report):
     """When the verdict is `fails`, there are no replicas and the findings say why."""
 
     replicas: tuple[Replica, ...]
     cluster: Cluster
+    # The rest is for views, and is not part of the public interface.
+    on_demand: tuple[Replica, ...] = field(default=(), repr=False)
+    """How each `min: 0` model would start."""
+    usage: tuple[Usage, ...] = field(default=(), repr=False)
+    given: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
+    """The keys that the user wrote for each model. All else was chosen."""
+    routed: tuple[str, ...] = field(default=(), repr=False)
+    """The `url` models."""
 
     @property
     def gpus_used(self) -> int:
         return len({(rank.node, rank.gpu) for each in self.replicas for rank in each.ranks if rank.gpu is not None})
 
     def to_dict(self) -> dict[str, Any]:
-        fields = super().to_dict()
-        del fields["cluster"]
-        return fields | {"gpus_used": self.gpus_used}
+        replicas = [asdict(replica) for replica in self.replicas]
+        return Report(self.findings).to_dict() | {"gpus_used": self.gpus_used, "replicas": replicas}

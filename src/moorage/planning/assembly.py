@@ -1,0 +1,130 @@
+"""A solution written out as a plan, which the verifier must pass."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from moorage.planning.layout import Placement
+from moorage.planning.packing import Survive
+from moorage.planning.remarks import remarks_on
+from moorage.planning.room import Device, Room, in_name_order
+from moorage.planning.search import EFFORT, Counts, Problem, Search, Solution
+from moorage.planning.spare import headroom, spend
+from moorage.planning.verifier import verify
+from moorage.spec.findings import Finding
+from moorage.spec.plan import Plan, Rank, Replica, Usage
+
+
+def assemble(search: Search, solution: Solution, counts: Counts, survive: Survive) -> Plan:
+    problem, config = search.problem, search.config
+    menus = {name: search.menu(name, solution.steps[name]) for name in counts}
+    search.effort.left = EFFORT
+    room_for_later = headroom(solution.arrangement, menus, search.room, search.packer())
+    final = spend(solution.arrangement, menus, search.room, room_for_later, config.spare == "cache")
+
+    order = {device: position for position, device in enumerate(search.room.free)}
+    running = sorted(final.placements, key=lambda each: (each.model, [order[device] for device in each.devices]))
+    sleeping = [each for lost, placements in final.standbys if lost is None for each in placements]
+    replicas = _replicas(running)
+    recoveries = {lost: _replicas(placements) for lost, placements in final.standbys if lost}
+    on_demand = _replicas(sorted(sleeping, key=lambda each: each.model))
+    if faults := verify(config, problem.cluster, problem.shapes, counts, replicas, on_demand, recoveries, survive):
+        raise RuntimeError(f"the planner made a plan that its verifier rejects, which is a bug: {'; '.join(faults)}")
+    findings = remarks_on(problem, menus, [*running, *sleeping], room_for_later.reach, counts)
+    return replace(
+        without_replicas(problem, search.room, findings),
+        replicas=replicas,
+        on_demand=on_demand,
+        usage=tuple(_usage(problem, search.room, replicas, room_for_later.kept)),
+    )
+
+
+def without_replicas(problem: Problem, room: Room, findings: Iterable[Finding]) -> Plan:
+    models = problem.config.models
+    return Plan(
+        findings=tuple(findings),
+        replicas=(),
+        cluster=problem.cluster,
+        usage=tuple(_usage(problem, room, (), {})),
+        given={name: frozenset(key for key, value in model if value is not None) for name, model in models.items()},
+        routed=tuple(sorted(name for name, model in models.items() if model.url)),
+    )
+
+
+def _replicas(placements: Iterable[Placement]) -> tuple[Replica, ...]:
+    seen: Counter[str] = Counter()
+    replicas = []
+    for placement in placements:
+        replicas.append(replica_of(placement, seen[placement.model]))
+        seen[placement.model] += 1
+    return tuple(replicas)
+
+
+def replica_of(placement: Placement, index: int) -> Replica:
+    layout, settings = placement.layout, placement.layout.settings
+    stages = [stage for stage in layout.stages for _ in range(settings.tensor_parallel_size)]
+    ranks = []
+    for device, stage, budget in zip(placement.devices, stages, layout.budgets, strict=True):
+        cache, margin = budget - stage.weights_bytes - stage.overhead_bytes, stage.margin_bytes
+        if layout.share is None or layout.profile.engine == "builtin":
+            # Such an engine takes the cache that it is told to, so a margin is only of use outside it.
+            needed = stage.cache_bytes_for(layout.service.requests)
+            cache, margin = max(cache - margin, needed) if needed else 0, 0
+        overhead = budget - stage.weights_bytes - cache
+        ranks.append(Rank(*device, budget, stage.weights_bytes, overhead, cache, margin, stage.context_bytes))
+    return Replica(
+        model=placement.model,
+        index=index,
+        engine=layout.profile.engine,
+        engine_version=layout.profile.version,
+        revision=layout.shape.revision,
+        runner=settings.runner,
+        dtype=settings.dtype,
+        tensor_parallel_size=settings.tensor_parallel_size,
+        pipeline_parallel_size=settings.pipeline_parallel_size,
+        layers_per_stage=settings.layers_per_stage,
+        max_model_len=settings.max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        enforce_eager=settings.enforce_eager,
+        gpu_memory_utilization=layout.share,
+        kv_cache_tokens=min(
+            (
+                stage.tokens_in(rank.kv_cache_bytes)
+                for stage, rank in zip(stages, ranks, strict=True)
+                if stage.cache_bytes_for(1)
+            ),
+            default=0,
+        ),
+        ranks=tuple(ranks),
+    )
+
+
+def _usage(problem: Problem, room: Room, replicas: Sequence[Replica], kept: Mapping[Device, int]) -> Iterator[Usage]:
+    tenants: dict[Device, list[tuple[Replica, Rank]]] = defaultdict(list)
+    for replica in replicas:
+        for rank in replica.ranks:
+            tenants[Device(rank.node, rank.gpu)].append((replica, rank))
+    for node in in_name_order(problem.cluster.nodes):
+        cards = [(Device(node.name, gpu.index), gpu.card.name, gpu.card.total_bytes) for gpu in node.gpus]
+        for device, name, total in (
+            cards if problem.cluster.has_gpus else [(Device(node.name), "RAM", node.memory_bytes)]
+        ):
+            ranks = [rank for _, rank in tenants[device]]
+            weights, cache = sum(rank.weights_bytes for rank in ranks), sum(rank.kv_cache_bytes for rank in ranks)
+            taken = sum(rank.budget_bytes + rank.context_bytes for rank in ranks)
+            ours = taken + kept.get(device, 0)
+            # RAM of no stated size is drawn as just large enough.
+            size, offered = (ours, ours) if total is None else (total, room.free.get(device, 0))
+            yield Usage(
+                *device,
+                card=name,
+                total_bytes=size,
+                weights_bytes=weights,
+                cache_bytes=cache,
+                overhead_bytes=taken - weights - cache,
+                kept_bytes=ours - taken,
+                unavailable_bytes=size - offered,
+                free_bytes=offered - ours,
+                replicas=tuple({replica.name: replica for replica, _ in tenants[device]}.values()),
+            )

@@ -1,0 +1,51 @@
+"""Counting arguments that prove a set of models cannot fit, on clusters too large for the solver."""
+
+from collections.abc import Sequence
+
+from moorage.planning.layout import Layout
+from moorage.planning.packing import Need
+from moorage.planning.room import Device, Room
+from moorage.spec.cluster import Card
+
+MAX_UNITS = 8
+
+
+def outweighs(needs: Sequence[Need], room: Room) -> bool:
+    """Whether the weights alone, unsplit, are more than all the memory that these models may use."""
+    kinds = frozenset(card for need in needs for pool in need.menu.pools for card in pool.kinds)
+    weights = sum(need.replicas * need.menu.weights_bytes for need in needs)
+    return weights > sum(room.free[device] for device in _devices_of(kinds, room))
+
+
+def overflows(needs: Sequence[Need], layouts: Sequence[Sequence[Layout]], room: Room) -> bool:
+    """Cut memory into units of any one size: the whole units that replicas take cannot exceed those there are.
+
+    A unit of one byte compares total sizes. A unit the size of a rank counts how many such ranks the cards hold.
+    """
+    running = [(need.replicas, options) for need, options in zip(needs, layouts, strict=True) if need.replicas]
+    kinds = [frozenset(card for layout in options for card in layout.cards) for _, options in running]
+    for scarce in dict.fromkeys([frozenset[Card | None]().union(*kinds), *kinds]):
+        confined = [each for each, own in zip(running, kinds, strict=True) if own <= scarce]
+        free = [room.free[device] for device in _devices_of(scarce, room)]
+        takes = [(replicas, [_takes(layout) for layout in options]) for replicas, options in confined]
+        ranks = sorted({min(size for size, _ in options[0]) for _, options in takes}, reverse=True)
+        for unit in [1, *ranks[:MAX_UNITS]]:
+            taken = sum(
+                replicas * min(sum(size // unit * count for size, count in each) for each in options)
+                for replicas, options in takes
+            )
+            if taken > sum(size // unit for size in free):
+                return True
+    return False
+
+
+def _takes(layout: Layout) -> list[tuple[int, int]]:
+    """(bytes, on how many devices)."""
+    on_cards = [(size, layout.cards.count(card)) for card, size in layout.card_takes.items()]
+    return on_cards or [(layout.ram_take, len(layout.parts))]
+
+
+def _devices_of(kinds: frozenset[Card | None], room: Room) -> list[Device]:
+    if None in kinds:
+        return [Device(node) for node in room.cards]
+    return [device for cards in room.cards.values() for card in cards if card in kinds for device in cards[card]]

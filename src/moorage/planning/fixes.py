@@ -1,0 +1,129 @@
+"""Fixes for refusals. Each is tried by planning again, and is offered only if that gives a plan."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from moorage.planning.assembly import assemble
+from moorage.planning.packing import Effort
+from moorage.planning.refusals import NoEngine, Refusal
+from moorage.planning.remedies import Ladder, Remedy, last_resorts, patches, removals
+from moorage.planning.search import EFFORT, Problem, Search, Solution
+from moorage.planning.upgrades import upgrades
+from moorage.planning.wishes import AT_RISK, FLOOR
+from moorage.planning.wording import listed, word
+from moorage.spec.findings import Finding, Fix, Severity
+
+MOST_PATCHES = 4
+MOST_MODELS_FIXED = 8
+
+
+def with_fixes(refusals: Sequence[Refusal], problem: Problem) -> list[Finding]:
+    """With several refusals, each is fixed in the others' absence, and its patches then take in their first fixes."""
+    efforts = Effort(EFFORT), Effort(EFFORT)
+    failing = {name for refusal in refusals for name in refusal.models}
+    fixes = [
+        _fixes(refusal, problem, failing - set(refusal.models), *efforts) if number < MOST_MODELS_FIXED else []
+        for number, refusal in enumerate(refusals)
+    ]
+    firsts = [next((fix.patch for fix in own if fix.patch), None) for own in fixes]
+    findings = []
+    for number, (refusal, own) in enumerate(zip(refusals, fixes, strict=True)):
+        if others := [patch for other, patch in enumerate(firsts) if other != number]:
+            names = sorted(failing - set(refusal.models))
+            own = [_joined(fix, others, names, problem, efforts[0]) for fix in own]
+        for finding in word(refusal, problem):
+            # A rule's own advice is kept for what no patch of ours covers.
+            advice = finding.fixes if isinstance(refusal, NoEngine) or not any(fix.patch for fix in own) else ()
+            findings.append(replace(finding, fixes=(*(Fix(fix.summary) for fix in advice), *own)))
+    return findings
+
+
+def _fixes(refusal: Refusal, whole: Problem, absent: set[str], effort: Effort, hardware_effort: Effort) -> list[Fix]:
+    problem = _without(whole, absent)
+    fixes = _patches(refusal, problem, effort)
+    if not fixes and (bystanders := set(problem.counts) - set(refusal.models)):
+        alone = _patches(refusal, _without(problem, bystanders), effort)
+        fixes = [Fix(f"{fix.summary}; the other models then still need more room") for fix in alone]
+    for ladders in () if isinstance(refusal, NoEngine) else upgrades(refusal, problem):
+        fixes += [Fix(remedy.summary) for remedy in _first_of(ladders, problem, hardware_effort, safely=True)]
+    return fixes + [_fix(remedy, problem, refusal) for remedy in _first_of(removals(refusal, problem), problem, effort)]
+
+
+def _patches(refusal: Refusal, problem: Problem, effort: Effort) -> list[Fix]:
+    """Those that leave a margin come before those that only just fit."""
+    safe, risky = [], []
+    for ladders in patches(refusal, problem):
+        if len(safe) < MOST_PATCHES:
+            found = list(_first_of(ladders, problem, effort, safely=True))
+            safe += found
+            risky += [] if found else _first_of(ladders, problem, effort)
+    if not safe:
+        safe += _first_of(last_resorts(refusal, problem), problem, effort, safely=True)
+    remedies = [*safe, *risky] or list(_first_of(last_resorts(refusal, problem), problem, effort))
+    return [_fix(remedy, problem, refusal) for remedy in remedies[:MOST_PATCHES]]
+
+
+def _first_of(ladders: Sequence[Ladder], problem: Problem, effort: Effort, *, safely: bool = False) -> Iterator[Remedy]:
+    """The mildest remedy that works, from the first ladder that has one."""
+    for ladder in ladders:
+
+        def works(remedy: Remedy) -> bool:
+            return bool(effort) and _fits(remedy.applied_to(problem), effort, safely)
+
+        if ladder and works(ladder[-1]):
+            yield ladder[bisect_left(ladder, True, hi=len(ladder) - 1, key=works)]
+            return
+
+
+def _fits(problem: Problem, effort: Effort, safely: bool) -> bool:
+    """By the heuristic alone, which is quick, and which the planner itself would try."""
+    search, counts = Search(problem, effort), problem.counts
+    return search.quick(counts, dict.fromkeys(counts, FLOOR if safely else AT_RISK), problem.config.survive) is not None
+
+
+def _fix(remedy: Remedy, problem: Problem, refusal: Refusal) -> Fix:
+    """Says what the patch would give, where that is cheap to find and concerns one model."""
+    fixed, name = remedy.applied_to(problem), refusal.models[0]
+    if len(refusal.models) > 1 or name not in fixed.counts or len(fixed.counts) > MOST_MODELS_FIXED:
+        is_safe = _fits(fixed, Effort(0), safely=True)
+        return Fix(remedy.summary + ("" if is_safe else " (only just fits)"), remedy.patch)
+    search, survive = Search(fixed), fixed.config.survive
+    solution = search.best(fixed.counts, survive)
+    plan = assemble(search, solution, fixed.counts, survive) if isinstance(solution, Solution) else None
+    tokens = min((each.kv_cache_tokens for each in plan.replicas if each.model == name), default=0) if plan else 0
+    if (
+        isinstance(solution, Solution)
+        and solution.steps[name] == AT_RISK
+        and plan
+        and any(each.severity is Severity.WARNING for each in plan.findings)
+    ):
+        return Fix(f"{remedy.summary} (only just fits)", remedy.patch)
+    about = f" (leaves room for about {round(tokens, 2 - len(str(tokens))):,} tokens)" if tokens else ""
+    return Fix(remedy.summary + about, remedy.patch)
+
+
+def _joined(
+    fix: Fix, others: Sequence[Mapping[str, Any] | None], names: list[str], problem: Problem, effort: Effort
+) -> Fix:
+    if fix.patch is None:
+        return fix
+    patch: Mapping[str, Any] = {}
+    for each in (*others, fix.patch):
+        patch = _merged(patch, each or {})
+    fixed = Remedy(fix.summary, patch).applied_to(problem)
+    if effort and fixed.config.models and _fits(fixed, effort, safely=False):
+        return Fix(f"{fix.summary}, with the first fix for {listed(names)}", patch)
+    return Fix(fix.summary)
+
+
+def _merged(first: Any, second: Any) -> Any:
+    if not (isinstance(first, Mapping) and isinstance(second, Mapping)):
+        return second
+    return {**first, **{key: _merged(first.get(key), value) for key, value in second.items()}}
+
+
+def _without(problem: Problem, names: set[str]) -> Problem:
+    models = {name: model for name, model in problem.config.models.items() if name not in names}
+    return replace(problem, config=problem.config.model_copy(update={"models": models})) if names else problem

@@ -1,0 +1,155 @@
+"""A layout: one way to split a replica over kinds of card, and the memory that it then takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+
+from moorage.planning.room import Device
+from moorage.planning.wishes import Service
+from moorage.sizing.memory import StageMemory, footprint, host_bytes
+from moorage.sizing.profiles import Profile
+from moorage.sizing.settings import Settings
+from moorage.sizing.shape import ModelShape
+from moorage.spec.cluster import Card
+
+SHARE_STEPS = 1000
+"""A share that we choose is a whole number of thousandths."""
+
+Part = tuple[Card | None, ...]
+"""The cards of a replica's ranks on one node. None is a rank in RAM."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    shape: ModelShape
+    profile: Profile
+    settings: Settings
+    service: Service
+    parts: tuple[Part, ...]
+    nodes: tuple[str, ...]
+    """Those that have its engine."""
+    given_share: float | None = None
+
+    @cached_property
+    def cards(self) -> Part:
+        """One for each rank, stage by stage."""
+        return tuple(card for part in self.parts for card in part)
+
+    @cached_property
+    def stage_cards(self) -> Part:
+        """The smallest card of each stage, which is the one that limits it."""
+        width = self.settings.tensor_parallel_size
+        return tuple(min(self.cards[at : at + width], key=size_of) for at in range(0, len(self.cards), width))
+
+    @cached_property
+    def stages(self) -> tuple[StageMemory, ...]:
+        return footprint(self.shape, self.profile, self.settings, self.stage_cards)
+
+    @cached_property
+    def needs(self) -> tuple[int, ...]:
+        """The least budget for a rank of each stage."""
+        return tuple(
+            stage.weights_bytes
+            + stage.overhead_bytes
+            + stage.cache_bytes_for(self.service.requests)
+            + (stage.margin_bytes if self.service.with_margin else 0)
+            for stage in self.stages
+        )
+
+    @cached_property
+    def fractions(self) -> tuple[float, ...]:
+        """Each stage's need as a fraction of its card."""
+        return tuple(need / size_of(card) for need, card in zip(self.needs, self.stage_cards, strict=True))
+
+    @cached_property
+    def share(self) -> float | None:
+        """The engine takes one share for all ranks, so the tightest stage sets it."""
+        if self.cards[0] is None:
+            return None
+        return self.given_share or ceil(max(self.fractions) * SHARE_STEPS) / SHARE_STEPS
+
+    @cached_property
+    def budgets(self) -> tuple[int, ...]:
+        """One for each rank."""
+        if self.share is None:
+            return tuple(need for need in self.needs for _ in range(self.settings.tensor_parallel_size))
+        return tuple(ceil(self.share * size_of(card)) for card in self.cards)
+
+    @cached_property
+    def is_within_budget(self) -> bool:
+        """False only when a given share is too small."""
+        return self.share is None or max(self.fractions) <= self.share
+
+    @cached_property
+    def card_takes(self) -> Mapping[Card, int]:
+        """What a rank takes from each kind of card: its budget, and its CUDA context beside it."""
+        context = max(stage.context_bytes for stage in self.stages)
+        return {card: budget + context for card, budget in zip(self.cards, self.budgets, strict=True) if card}
+
+    @cached_property
+    def ram_take(self) -> int:
+        """What it takes from the RAM of each of its nodes."""
+        ranks = len(self.parts[0])
+        if self.share is not None:
+            return ranks * host_bytes(self.profile, self.settings)
+        return max(sum(self.budgets[at : at + ranks]) for at in range(0, len(self.cards), ranks))
+
+    @cached_property
+    def total_bytes(self) -> int:
+        return sum(self.card_takes[card] for card in self.cards if card) or self.ram_take * len(self.parts)
+
+    @property
+    def width(self) -> tuple[int, int, int]:
+        """Nodes, stages and ranks: the fewer the better, in that order."""
+        return len(self.parts), len(self.stages), len(self.cards)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    model: str
+    layout: Layout
+    devices: tuple[Device, ...]
+    """One for each rank."""
+
+    @cached_property
+    def takes(self) -> Mapping[Device, int]:
+        layout = self.layout
+        ram = {Device(device.node): layout.ram_take for device in self.devices}
+        return ram | {at: layout.card_takes[card] for at, card in zip(self.devices, layout.cards, strict=True) if card}
+
+
+def size_of(card: Card | None) -> int:
+    return card.total_bytes if card else 1
+
+
+def balanced(layout: Layout) -> Layout:
+    """Even stages where they will do. Otherwise layers move from the fullest stage to the emptiest while that helps."""
+    sizes = [size_of(card) for card in layout.stage_cards]
+    if len(set(sizes)) > 1:
+        layout = _with_layers(layout, _in_proportion(layout.shape.layers, sizes))
+    elif layout.share is None or (layout.is_within_budget and max(layout.card_takes.values()) <= sizes[0]):
+        return layout
+    for _ in range(2 * len(sizes)):
+        layers, fractions = list(layout.settings.layers_per_stage), layout.fractions
+        fullest, emptiest = fractions.index(max(fractions)), fractions.index(min(fractions))
+        if fractions[emptiest] > 1 or layers[fullest] == 1 or fullest == emptiest:
+            break
+        layers[fullest] -= 1
+        layers[emptiest] += 1
+        moved = _with_layers(layout, layers)
+        if sorted(moved.fractions, reverse=True) >= sorted(fractions, reverse=True):
+            break
+        layout = moved
+    return layout
+
+
+def _in_proportion(layers: int, sizes: Sequence[int]) -> list[int]:
+    counts = [1] * len(sizes)
+    for _ in range(layers - len(sizes)):
+        counts[min(range(len(sizes)), key=lambda stage: (counts[stage] + 1) / sizes[stage])] += 1
+    return counts
+
+
+def _with_layers(layout: Layout, layers: Sequence[int]) -> Layout:
+    return replace(layout, settings=replace(layout.settings, layers_per_stage=tuple(layers)))

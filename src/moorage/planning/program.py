@@ -1,0 +1,69 @@
+"""A small integer program, and the one place that calls HiGHS."""
+
+from collections.abc import Iterable
+from enum import Enum
+from math import inf
+
+Terms = Iterable[tuple[int, float]]
+"""(variable, coefficient)"""
+
+
+class NoPlan(Enum):
+    PROVED = "there is none"
+    UNDECIDED = "the search ended first"
+
+
+class Program:
+    def __init__(self) -> None:
+        self._is_binary: list[bool] = []
+        self._rows: list[tuple[float, dict[int, float], float]] = []
+
+    @property
+    def size(self) -> int:
+        return len(self._is_binary)
+
+    def variable(self, *, binary: bool = True) -> int:
+        """A number from 0 to 1."""
+        self._is_binary.append(binary)
+        return self.size - 1
+
+    def at_most(self, terms: Terms, limit: float) -> None:
+        self._rows.append((-inf, _collected(terms), limit))
+
+    def equal(self, terms: Terms, value: float) -> None:
+        self._rows.append((value, _collected(terms), value))
+
+    def solve(self, most_nodes: int) -> tuple[set[int] | NoPlan, int]:
+        """The variables that are 1 in some solution, and the simplex iterations that it took."""
+        import highspy  # Takes longer to import than most plans take to make.
+
+        lp = highspy.HighsLp()
+        lp.num_col_, lp.num_row_ = self.size, len(self._rows)
+        lp.col_cost_, lp.col_lower_, lp.col_upper_ = [0.0] * self.size, [0.0] * self.size, [1.0] * self.size
+        kinds = highspy.HighsVarType
+        lp.integrality_ = [kinds.kInteger if binary else kinds.kContinuous for binary in self._is_binary]
+        lp.row_lower_, lp.row_upper_ = [row[0] for row in self._rows], [row[2] for row in self._rows]
+        starts = [0]
+        for _, terms, _ in self._rows:
+            starts.append(starts[-1] + len(terms))
+        lp.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
+        lp.a_matrix_.start_ = starts
+        lp.a_matrix_.index_ = [variable for _, terms, _ in self._rows for variable in terms]
+        lp.a_matrix_.value_ = [value for _, terms, _ in self._rows for value in terms.values()]
+
+        highs = highspy.Highs()
+        for option, setting in {"output_flag": False, "parallel": "off", "mip_max_nodes": most_nodes}.items():
+            highs.setOptionValue(option, setting)
+        highs.passModel(lp)
+        highs.run()
+        status, iterations = highs.getModelStatus(), max(highs.getInfo().simplex_iteration_count, 0)
+        if status == highspy.HighsModelStatus.kOptimal:
+            return {at for at, value in enumerate(highs.getSolution().col_value) if value > 0.5}, iterations
+        return NoPlan.PROVED if status == highspy.HighsModelStatus.kInfeasible else NoPlan.UNDECIDED, iterations
+
+
+def _collected(terms: Terms) -> dict[int, float]:
+    row: dict[int, float] = {}
+    for variable, coefficient in terms:
+        row[variable] = row.get(variable, 0) + coefficient
+    return row

@@ -1,0 +1,192 @@
+"""Why there is no plan, as data. `wording` puts it into words."""
+
+from dataclasses import dataclass, replace
+from math import floor
+
+from moorage.planning.layout import Layout, Placement, size_of
+from moorage.planning.menu import Menu
+from moorage.planning.packing import Survive
+from moorage.planning.pools import engine_on
+from moorage.planning.program import NoPlan
+from moorage.planning.room import UNCHECKED, Device, Room
+from moorage.planning.search import EFFORT, Counts, Search, Solution
+from moorage.planning.wishes import AT_RISK
+from moorage.spec.findings import Finding
+
+
+@dataclass(frozen=True)
+class Refusal:
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NoEngine(Refusal):
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NoCard(Refusal):
+    """Every card is drained, excluded or of a kind that the model does not accept."""
+
+
+@dataclass(frozen=True)
+class BreaksRules(Refusal):
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class TooManyRanks(Refusal):
+    ranks: int
+    cards: int
+    """Of those the model may use."""
+    within_node: bool
+
+
+@dataclass(frozen=True)
+class TooLarge(Refusal):
+    """The nearest miss of a model that does not fit even alone, at the rank that is shortest of memory."""
+
+    placement: Placement
+    rank: int
+    offered: int
+    """The largest budget that the rank could have."""
+    free: int
+    """On its card."""
+
+
+@dataclass(frozen=True)
+class TooLittleRam(Refusal):
+    placement: Placement
+    node: str
+    free: int
+
+
+@dataclass(frozen=True)
+class Crowded(Refusal):
+    """These do not fit together, and without any one of them the rest do."""
+
+    least: tuple[Placement, ...]
+    """What one replica of each takes when it has the cluster to itself."""
+    short_of_ram: bool
+
+
+@dataclass(frozen=True)
+class CannotSurvive(Refusal):
+    pass
+
+
+@dataclass(frozen=True)
+class Undecided(Refusal):
+    is_proved: bool
+    """True when they are known not to fit, and only the smallest such set is not."""
+
+
+def diagnose(search: Search, counts: Counts, survive: Survive, outcome: NoPlan) -> list[Refusal]:
+    """Every model that cannot run alone or, if all can, one set of them that cannot run together."""
+    search.effort.left = EFFORT
+    if hopeless := [refusal for name in counts if (refusal := why_not_alone(search, name))]:
+        return hopeless
+    if survive and not isinstance(unprotected := search.any(counts, None), Solution):
+        survive, outcome = None, unprotected
+    if outcome is NoPlan.UNDECIDED:
+        return [Undecided(tuple(counts), is_proved=False)]
+    culprits, is_minimal = _minimal(search, counts, survive)
+    if not is_minimal:
+        return [Undecided(tuple(culprits), is_proved=True)]
+    if survive:
+        return [CannotSurvive(tuple(sorted(culprits)))]
+    least = tuple(placement for name in sorted(culprits) if (placement := search.alone(name, AT_RISK)))
+    return [Crowded(tuple(sorted(culprits)), least, _is_short_of_ram(search, culprits))]
+
+
+def _minimal(search: Search, counts: Counts, survive: Survive) -> tuple[Counts, bool]:
+    """Drop each model in turn, the smallest first, and keep it out if the rest still do not fit."""
+    is_minimal = True
+    for name in sorted(
+        counts, key=lambda name: (max(counts[name], 1) * search.menu(name, AT_RISK).weights_bytes, name)
+    ):
+        rest = {other: count for other, count in counts.items() if other != name}
+        if not search.effort:
+            return counts, False
+        outcome = search.any(rest, survive, safely=False)
+        if outcome is NoPlan.PROVED:
+            counts = rest
+        is_minimal &= outcome is not NoPlan.UNDECIDED
+    return counts, is_minimal
+
+
+def _is_short_of_ram(search: Search, counts: Counts) -> bool:
+    cluster = search.problem.cluster
+    if not cluster.has_gpus or all(node.memory_bytes is None for node in cluster.nodes):
+        return not cluster.has_gpus
+    ample = replace(cluster, nodes=tuple(replace(node, memory_bytes=None) for node in cluster.nodes))
+    return (
+        Search(replace(search.problem, cluster=ample)).quick(counts, dict.fromkeys(counts, AT_RISK), None) is not None
+    )
+
+
+def why_not_alone(search: Search, name: str) -> Refusal | None:
+    menu, models = search.menu(name, AT_RISK), (name,)
+    if search.alone(name, AT_RISK):
+        return None
+    if not menu.pools:
+        usable = [node for node in search.problem.cluster.nodes if node.name in search.room.cards]
+        lacking = sorted(node.name for node in usable if not engine_on(node, menu.model.engine))
+        return NoEngine(models, tuple(lacking)) if lacking else NoCard(models)
+    broken = [
+        menu.errors_on(pool.profile, card, menu.settings_on(pool, card))
+        for pool in menu.pools
+        for card in reversed(pool.kinds)
+    ]
+    if all(broken):
+        return BreaksRules(models, tuple(min(broken, key=len)))
+    outcome = search.any({name: 1}, None, safely=False)
+    if outcome is not NoPlan.PROVED:
+        return Undecided(models, is_proved=False) if outcome is NoPlan.UNDECIDED else None
+    return _nearest_miss(search, menu) or _too_many_ranks(menu)
+
+
+def _nearest_miss(search: Search, menu: Menu) -> Refusal | None:
+    room = search.room
+    boundless = room.less(dict.fromkeys(room.free, -UNCHECKED))
+    fits = (search.packer().fit(menu.name, layout, boundless) for layout in menu.layouts)
+    misses = [_miss(fit[1], room) for fit in fits if fit]
+    return min(misses, key=lambda miss: miss[0])[1] if misses else None
+
+
+def _miss(placement: Placement, room: Room) -> tuple[tuple[bool, int], Refusal]:
+    """How far a placement is from fitting, and why. To be short of RAM alone is the nearer miss."""
+    layout, models = placement.layout, (placement.model,)
+    if layout.share is not None and not (layout.is_within_budget and _cards_hold(placement, room)):
+        free = [room.free[device] for device in placement.devices]
+        offered = _offered(layout, free)
+        width = layout.settings.tensor_parallel_size
+        rank = max(range(len(free)), key=lambda rank: layout.needs[rank // width] - offered[rank])
+        short = layout.needs[rank // width] - offered[rank]
+        if layout.given_share and layout.is_within_budget:
+            rank = max(range(len(free)), key=lambda rank: layout.budgets[rank] - free[rank])
+            short = 0
+        return (True, short), TooLarge(models, placement, rank, offered[rank], free[rank])
+    node = min((device.node for device in placement.devices), key=lambda node: room.free[Device(node)])
+    ram = room.free[Device(node)]
+    return (False, layout.ram_take - ram), TooLittleRam(models, placement, node, ram)
+
+
+def _cards_hold(placement: Placement, room: Room) -> bool:
+    return all(placement.takes[device] <= room.free[device] for device in placement.devices)
+
+
+def _offered(layout: Layout, free: list[int]) -> list[int]:
+    """The budgets at the user's share or, with none, at the largest share that all the cards have room for."""
+    context, sizes = max(stage.context_bytes for stage in layout.stages), [size_of(card) for card in layout.cards]
+    share = layout.given_share or min(max(room - context, 0) / size for room, size in zip(free, sizes, strict=True))
+    return [floor(share * size) for size in sizes]
+
+
+def _too_many_ranks(menu: Menu) -> Refusal:
+    ranks = (menu.model.tensor_parallel_size or 1) * (menu.model.pipeline_parallel_size or 1)
+    counts = []
+    for pool in menu.pools:
+        allowed = {card for card in pool.kinds if not menu.errors_on(pool.profile, card, menu.settings_on(pool, card))}
+        counts.append(sum(card in allowed for cards in pool.stock.values() for card in cards))
+    return TooManyRanks((menu.name,), ranks, max(counts), all(pool.profile.engine == "builtin" for pool in menu.pools))

@@ -1,0 +1,137 @@
+"""Warnings and notes about a plan that was found."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from moorage.planning.layout import Layout, Placement
+from moorage.planning.menu import Menu
+from moorage.planning.pools import engine_on
+from moorage.planning.room import Device
+from moorage.planning.rules import judge_settings
+from moorage.planning.search import Counts, Problem
+from moorage.planning.wishes import WISH, service_at
+from moorage.planning.wording import INSTALL_ADVICE, counted, listed, located, requests_in_words
+from moorage.spec.engine_args import unmodelled_memory
+from moorage.spec.findings import Code, Finding, Fix, Location, Severity
+from moorage.spec.schema import nearest
+from moorage.spec.units import format_size
+
+
+def remarks_on(
+    problem: Problem, menus: Mapping[str, Menu], placements: Sequence[Placement], reach: Counts, counts: Counts
+) -> list[Finding]:
+    own: dict[str, list[Layout]] = {name: [] for name in sorted(menus)}
+    for placement in placements:
+        own[placement.model].append(placement.layout)
+    findings = [*_on_engines(problem, placements)]
+    for name, layouts in own.items():
+        about_model = [*_on_rules(menus[name], layouts), *_on_memory(menus[name], layouts)]
+        ceiling = menus[name].model.replicas.ceiling
+        if reach[name] < ceiling and counts[name] == problem.counts[name]:
+            message = f"{name} has room for {counted(reach[name], 'replica')}, short of its max of {ceiling}"
+            about_model.append(_remark(Code.MAX_REPLICAS_UNREACHABLE, Severity.NOTE, message, "replicas"))
+        findings += [located(problem, name, finding) for finding in about_model]
+    return findings
+
+
+def _remark(code: Code, severity: Severity, message: str, key: str = "model", *advice: str) -> Finding:
+    return Finding(code, severity, message, location=Location(path=key), fixes=tuple(map(Fix, advice)))
+
+
+def _on_rules(menu: Menu, layouts: Sequence[Layout]) -> list[Finding]:
+    runs = dict.fromkeys((layout.profile, layout.settings, card) for layout in layouts for card in layout.cards)
+    findings = {each.message: each for run in runs for each in judge_settings(menu.name, menu.shape, *run)}
+    if not menu.shape.known and all(each.code is not Code.ARCHITECTURE_UNKNOWN for each in findings.values()):
+        message = f"the architecture of {menu.name} is not one that Moorage knows, so its margin is wider"
+        return [*findings.values(), _remark(Code.ARCHITECTURE_UNKNOWN, Severity.NOTE, message)]
+    return list(findings.values())
+
+
+def _on_memory(menu: Menu, layouts: Sequence[Layout]) -> Iterator[Finding]:
+    name, model = menu.name, menu.model
+    if model.extra_memory is None and (entries := unmodelled_memory(model.engine_args)):
+        message = f"the plan for {name} does not count the memory of {listed(entries)}"
+        advice = "set extra_memory to what that takes on each rank"
+        yield _remark(Code.MEMORY_NOT_MODELLED, Severity.WARNING, message, "engine_args", advice)
+    if risky := next((layout for layout in layouts if not layout.service.with_margin), None):
+        yield _at_risk(menu, risky)
+    wish = service_at(WISH, model, menu.shape)
+    if menu.service != wish and (losses := _given_up(menu, layouts[0], menu.resized(layouts[0], wish))):
+        yield _remark(Code.SETTLED_FOR_LESS, Severity.NOTE, f"to fit, {name} runs with {listed(losses)}")
+
+
+def _at_risk(menu: Menu, layout: Layout) -> Finding:
+    spare, margin = min(
+        (budget - need, stage.margin_bytes)
+        for budget, need, stage in zip(
+            layout.budgets[:: len(layout.cards) // len(layout.stages)], layout.needs, layout.stages, strict=True
+        )
+    )
+    has_cache = any(stage.cache_bytes_for(1) for stage in layout.stages)
+    code = Code.KV_CACHE_TOO_SMALL if has_cache else Code.WEIGHTS_DO_NOT_FIT
+    holding = f" beside {requests_in_words(layout.service.requests, layout.service.length)}" if has_cache else ""
+    message = (
+        f"{menu.name} only just fits, and may not start\n"
+        f"Its tightest rank has {format_size(max(spare, 0))} to spare{holding}, "
+        f"and the estimate may be out by {format_size(margin)}."
+    )
+    return _remark(Code.HOST_MEMORY_TOO_SMALL if layout.share is None else code, Severity.WARNING, message)
+
+
+def _given_up(menu: Menu, layout: Layout, wished: Layout) -> list[str]:
+    got, wish, losses = layout.settings, wished.settings, []
+    if got.max_model_len < wish.max_model_len:
+        losses.append(f"requests of up to {got.max_model_len:,} tokens")
+    same_batches = menu.resized(
+        layout, replace(layout.service, requests=wished.service.requests, length=wish.max_model_len)
+    )
+    if any(stage.cache_bytes_for(1) for stage in layout.stages) and not menu.model.concurrency:
+        is_short = not same_batches.is_within_budget if layout.share else same_batches.ram_take > layout.ram_take
+        losses += [
+            f"a cache for fewer than {requests_in_words(wished.service.requests, wish.max_model_len)}"
+        ] * is_short
+    if got.max_num_seqs < wish.max_num_seqs or got.max_num_batched_tokens < wish.max_num_batched_tokens:
+        losses.append(f"smaller batches ({got.max_num_seqs} requests, {got.max_num_batched_tokens:,} tokens)")
+    if got.enforce_eager and not wish.enforce_eager and layout.share and layout.profile.engine == "vllm":
+        losses.append("no CUDA graphs")
+    return losses
+
+
+def _on_engines(problem: Problem, placements: Sequence[Placement]) -> Iterator[Finding]:
+    # Only a card that was detected has a UUID, so a rehearsal is not warned.
+    real = {Device(node.name, gpu.index) for node in problem.cluster.nodes for gpu in node.gpus if gpu.uuid}
+    by_default = [each for each in placements if problem.config.models[each.model].engine == "auto"]
+    slow = [each for each in by_default if each.layout.profile.engine == "builtin" and each.devices[0] in real]
+    if slow:
+        nodes, names = sorted({each.devices[0].node for each in slow}), sorted({each.model for each in slow})
+        message = f"vLLM is not installed on {listed(nodes)}, so the slower built-in engine runs {listed(names)}"
+        fixes = Fix(INSTALL_ADVICE["vllm"]), Fix("set engine: builtin, if that is what you want")
+        yield Finding(Code.BUILTIN_ENGINE_ON_GPU, Severity.WARNING, message, fixes=fixes)
+    usable = [node for node in problem.cluster.nodes if node.gpus or not problem.cluster.has_gpus]
+    usable = [
+        node for node in usable if not (node.name in problem.config.nodes and problem.config.nodes[node.name].drain)
+    ]
+    for wanted in sorted({problem.config.models[each.model].engine for each in placements}):
+        if lacking := sorted(node.name for node in usable if not engine_on(node, wanted)):
+            which = "" if wanted == "auto" else f" by models with engine: {wanted}"
+            message = f"{listed(lacking)} cannot be used{which}, for want of an engine"
+            fixes = (
+                Fix(INSTALL_ADVICE["vllm" if wanted == "auto" else wanted]),
+                Fix("set drain: true for it under nodes"),
+            )
+            yield Finding(Code.ENGINE_MISSING, Severity.WARNING, message, fixes=fixes)
+
+
+def unknown_nodes(problem: Problem) -> Iterator[Finding]:
+    """A mistyped name would leave a node in use that was meant to be drained."""
+    config, nodes = problem.config, {node.name: node for node in problem.cluster.nodes}
+    for name in sorted(config.nodes):
+        if name not in nodes:
+            advice = nearest(name, list(nodes)) or [f"the nodes are {listed(sorted(nodes))}" if nodes else "remove it"]
+            message, location = f"there is no node named {name}", config.locate("nodes", name)
+            yield Finding(Code.UNKNOWN_NODE, Severity.WARNING, message, None, location, tuple(map(Fix, advice)))
+        elif absent := sorted(set(config.nodes[name].exclude_gpus) - {gpu.index for gpu in nodes[name].gpus}):
+            message = f"{name} has no card {listed(map(str, absent))} to exclude; cards are numbered from 0"
+            yield Finding(
+                Code.UNKNOWN_NODE, Severity.WARNING, message, None, config.locate("nodes", name, "exclude_gpus")
+            )

@@ -1,0 +1,90 @@
+"""The room left on each card and in each node's RAM. Packing starts from one of these and never changes it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self
+
+from moorage.spec.cluster import Card, Cluster, Node
+from moorage.spec.config import Config, NodeConfig
+
+UNCHECKED = 2**62
+"""The RAM of a node that states none."""
+
+
+class Device(NamedTuple):
+    node: str
+    gpu: int | None = None
+    """None is the node's RAM. Every replica takes some, so to lose it is to lose the node."""
+
+
+class Tenant(Protocol):
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def takes(self) -> Mapping[Device, int]: ...
+
+
+@dataclass(frozen=True)
+class Room:
+    cards: Mapping[str, Mapping[Card, tuple[Device, ...]]]
+    """For each node that may be used, its cards of each kind."""
+    free: Mapping[Device, int]
+    tenants: Mapping[Device, tuple[str, ...]]
+    """The model of each replica that is there."""
+
+    def after(self, *arrivals: Tenant) -> Self:
+        free, tenants = dict(self.free), dict(self.tenants)
+        for arrival in arrivals:
+            for device, size in arrival.takes.items():
+                free[device] -= size
+                tenants[device] += (arrival.model,)
+        return replace(self, free=free, tenants=tenants)
+
+    def before(self, *leavers: Tenant) -> Self:
+        free, tenants = dict(self.free), dict(self.tenants)
+        for leaver in leavers:
+            for device, size in leaver.takes.items():
+                free[device] += size
+                at = tenants[device].index(leaver.model)
+                tenants[device] = tenants[device][:at] + tenants[device][at + 1 :]
+        return replace(self, free=free, tenants=tenants)
+
+    def less(self, sizes: Mapping[Device, int]) -> Self:
+        return replace(self, free={**self.free, **{device: self.free[device] - sizes[device] for device in sizes}})
+
+    def without(self, lost: Device) -> Self:
+        return replace(self, free={**self.free, lost: -1})
+
+    def holds(self, arrivals: Iterable[Tenant]) -> bool:
+        arrivals = tuple(arrivals)
+        free = self.after(*arrivals).free
+        return all(free[device] >= 0 for arrival in arrivals for device in arrival.takes)
+
+
+def empty_room(config: Config, cluster: Cluster) -> Room:
+    """What the cluster offers, less what is drained, excluded, reserved or in use by others."""
+    cards: dict[str, dict[Card, tuple[Device, ...]]] = {}
+    free: dict[Device, int] = {}
+    for node in in_name_order(cluster.nodes):
+        rules = config.nodes.get(node.name, _NO_RULES)
+        if rules.drain:
+            continue
+        ram = UNCHECKED if node.memory_bytes is None else node.memory_bytes
+        free[Device(node.name)] = ram if cluster.has_gpus else max(ram - config.reserve, 0)
+        kinds = cards[node.name] = {}
+        for gpu in node.gpus:
+            if gpu.index not in rules.exclude_gpus:
+                device = Device(node.name, gpu.index)
+                kinds[gpu.card] = (*kinds.get(gpu.card, ()), device)
+                free[device] = max(gpu.card.total_bytes - gpu.used_bytes - config.reserve, 0)
+    return Room(cards, free, dict.fromkeys(free, ()))
+
+
+_NO_RULES = NodeConfig.model_construct()
+
+
+def in_name_order(nodes: Iterable[Node]) -> list[Node]:
+    """So that reordering a file changes nothing. `node-2` comes before `node-10`."""
+    return sorted(nodes, key=lambda node: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), node.name), node.name))

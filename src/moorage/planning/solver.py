@@ -1,0 +1,173 @@
+"""The exact way to place replicas: the whole problem as an integer program, which has a solution or provably none."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from moorage.planning.layout import Layout, Part, Placement
+from moorage.planning.packing import Arrangement, Effort, Need, Standby, Survive
+from moorage.planning.program import NoPlan, Program
+from moorage.planning.room import Device, Room
+
+MAX_VARIABLES = 12_000
+MAX_WORK = 4_000_000
+"""Branch-and-bound nodes times variables."""
+
+
+@dataclass
+class Slot:
+    """The variables of one replica: which layout it takes, which node takes each part, and which cards."""
+
+    model: str
+    layouts: Sequence[Layout]
+    chosen: dict[Layout, int] = field(default_factory=dict)
+    on_node: dict[tuple[Layout, Part, str], int] = field(default_factory=dict)
+    on_card: dict[tuple[Layout, Device], int] = field(default_factory=dict)
+    takes: dict[Device, list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
+    """For each device, (variable, bytes). At most one of them is 1."""
+
+
+def solve(
+    needs: Sequence[Need],
+    layouts: Sequence[Sequence[Layout]],
+    room: Room,
+    survive: Survive,
+    effort: Effort,
+    most_cards: int | None = None,
+) -> Arrangement | NoPlan:
+    """`layouts` holds the options for each need."""
+    program, running, standbys = Program(), list[Slot](), list[tuple[Device | None, list[Slot]]]()
+    for need, options in zip(needs, layouts, strict=True):
+        for _ in range(need.replicas or 1):
+            slot = _add_slot(program, need.menu.name, options, room)
+            program.equal(((variable, 1) for variable in slot.chosen.values()), 1)
+            running += [slot] if need.replicas else []
+            standbys += [] if need.replicas else [(None, [slot])]
+            if program.size > MAX_VARIABLES:
+                return NoPlan.UNDECIDED
+    for slots in [[], *(slots for _, slots in standbys)]:
+        _limit_memory(program, room, [*running, *slots])
+    for lost in room.free if survive else ():
+        if (lost.gpu is None) == (survive == "node"):
+            standbys.append((lost, _add_loss(program, running, room, lost)))
+        if program.size > MAX_VARIABLES:
+            return NoPlan.UNDECIDED
+    if most_cards is not None:
+        _limit_cards(program, room, running, most_cards)
+
+    ones, iterations = program.solve(MAX_WORK // program.size)
+    effort.left -= 10 * (program.size + iterations)
+    if isinstance(ones, NoPlan):
+        return ones
+    found = [Standby(lost, tuple(_read(slots, ones, room))) for lost, slots in standbys]
+    arrangement = Arrangement(tuple(_read(running, ones, room)), tuple(each for each in found if each.placements))
+    return arrangement if _holds(arrangement, room) else NoPlan.UNDECIDED
+
+
+def _add_slot(program: Program, model: str, layouts: Sequence[Layout], room: Room) -> Slot:
+    slot = Slot(model, layouts)
+    for layout in layouts:
+        chosen = slot.chosen[layout] = program.variable()
+        hosts: dict[Part, list[int]] = {part: [] for part in layout.parts}
+        for node in layout.nodes:
+            here = _add_node(program, slot, layout, node, room)
+            program.at_most([*((variable, 1) for variable in here.values()), (chosen, -1)], 0)
+            for part, variable in here.items():
+                hosts[part].append(variable)
+        for part, variables in hosts.items():
+            program.equal([*((variable, 1) for variable in variables), (chosen, -layout.parts.count(part))], 0)
+    return slot
+
+
+def _add_node(program: Program, slot: Slot, layout: Layout, node: str, room: Room) -> dict[Part, int]:
+    """A variable for each part that the node has room for, tied to as many of its cards as that part has ranks."""
+    roomy = {
+        card: [device for device in room.cards[node].get(card, ()) if room.free[device] >= take]
+        for card, take in layout.card_takes.items()
+    }
+    here = {}
+    for part in dict.fromkeys(layout.parts) if room.free[Device(node)] >= layout.ram_take else ():
+        if all(len(roomy[card]) >= count for card, count in Counter(part).items() if card):
+            here[part] = slot.on_node[layout, part, node] = program.variable()
+            slot.takes[Device(node)].append((here[part], layout.ram_take))
+    for card, devices in roomy.items() if here else ():
+        for device in devices:
+            variable = slot.on_card[layout, device] = program.variable()
+            slot.takes[device].append((variable, layout.card_takes[card]))
+            program.at_most([(variable, 1), *((on_node, -1) for on_node in here.values())], 0)
+        ranks = [(on_node, -part.count(card)) for part, on_node in here.items()]
+        program.equal([*((slot.on_card[layout, device], 1) for device in devices), *ranks], 0)
+    return here
+
+
+def _load(slot: Slot, device: Device, room: Room) -> list[tuple[int, float]]:
+    """As a fraction of the room there."""
+    return [(variable, size / room.free[device]) for variable, size in slot.takes.get(device, ())]
+
+
+def _scarce(room: Room, slots: Sequence[Slot]) -> list[Device]:
+    """The devices that these replicas could overfill."""
+    most: Counter[Device] = Counter()
+    for slot in slots:
+        most.update({device: max(size for _, size in takes) for device, takes in slot.takes.items()})
+    return [device for device, size in most.items() if size > room.free[device]]
+
+
+def _limit_memory(program: Program, room: Room, slots: Sequence[Slot]) -> None:
+    for device in _scarce(room, slots):
+        program.at_most([term for slot in slots for term in _load(slot, device, room)], 1)
+
+
+def _add_loss(program: Program, running: Sequence[Slot], room: Room, lost: Device) -> list[Slot]:
+    """Each replica that touches `lost` leaves all its devices and has a twin start elsewhere."""
+    exposed = [slot for slot in running if lost in slot.takes]
+    twins = [_add_slot(program, slot.model, slot.layouts, room.without(lost)) for slot in exposed]
+    for slot, twin in zip(exposed, twins, strict=True):
+        dies = [(variable, -1) for variable, _ in slot.takes[lost]]
+        program.equal([*((variable, 1) for variable in twin.chosen.values()), *dies], 0)
+    for device in _scarce(room, [*running, *twins]):
+        if device == lost or (lost.gpu is None and device.node == lost.node):
+            continue
+        terms = [term for twin in twins for term in _load(twin, device, room)]
+        for slot in running:
+            load = _load(slot, device, room)
+            if (
+                load
+                and lost in slot.takes
+                and any(len(layout.cards) > 1 or device.gpu is None for layout in slot.layouts)
+            ):
+                stays = program.variable(binary=False)
+                program.at_most([*load, *((variable, -1) for variable, _ in slot.takes[lost]), (stays, -1)], 0)
+                load = [(stays, 1)]
+            terms += load
+        program.at_most(terms, 1)
+    return twins
+
+
+def _limit_cards(program: Program, room: Room, running: Sequence[Slot], most_cards: int) -> None:
+    in_use = {device: program.variable() for device in room.free if device.gpu is not None}
+    for device, used in in_use.items():
+        program.at_most([*(term for slot in running for term in _load(slot, device, room)), (used, -1)], 0)
+    program.at_most(((used, 1) for used in in_use.values()), most_cards)
+
+
+def _read(slots: Sequence[Slot], ones: set[int], room: Room) -> Iterator[Placement]:
+    for slot, layout in ((slot, layout) for slot in slots for layout in slot.layouts if slot.chosen[layout] in ones):
+        devices: list[Device] = []
+        for part in dict.fromkeys(layout.parts):
+            for node in (node for node in layout.nodes if slot.on_node.get((layout, part, node)) in ones):
+                for card, count in Counter(part).items():
+                    on_cards = (
+                        (at for at in room.cards[node][card] if slot.on_card.get((layout, at)) in ones) if card else ()
+                    )
+                    devices += on_cards if card else [Device(node)] * count
+        yield Placement(slot.model, layout, tuple(devices))
+
+
+def _holds(arrangement: Arrangement, room: Room) -> bool:
+    """In whole bytes, since the solver works to a tolerance."""
+    running = arrangement.placements
+    return room.holds(running) and all(
+        room.holds([*(each for each in running if lost not in each.takes), *placements])
+        for lost, placements in arrangement.standbys
+    )

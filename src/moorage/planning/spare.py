@@ -1,0 +1,166 @@
+"""What becomes of spare memory: first room for replicas that may start later, then caches, then longer requests."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from moorage.planning.layout import SHARE_STEPS, Layout, Placement, size_of
+from moorage.planning.menu import Menu
+from moorage.planning.packing import Arrangement, Packer, Standby
+from moorage.planning.room import Device, Room
+from moorage.planning.wishes import WISH, service_at
+
+
+@dataclass(frozen=True)
+class Headroom:
+    kept: Mapping[Device, int]
+    later: tuple[Placement, ...]
+    """Where replicas above `min` would go."""
+    reach: Mapping[str, int]
+    """The most replicas that each model has room for."""
+
+
+def headroom(arrangement: Arrangement, menus: Mapping[str, Menu], room: Room, packer: Packer) -> Headroom:
+    """Standbys take turns, so each card keeps the most that any one needs. Replicas up to `max` come on top."""
+    running, left = arrangement.placements, room.after(*arrangement.placements)
+    kept: Counter[Device] = Counter()
+    for lost, placements in arrangement.standbys:
+        kept |= _total(placements) - _total(each for each in running if lost in each.takes)
+    counts = Counter(each.model for each in running)
+    reach = {name: max(counts[name], 1) for name in menus}
+    together, later = left.less(kept), []
+    growing = list(menus)
+    while growing := [name for name in growing if reach[name] < menus[name].model.replicas.ceiling]:
+        for name in tuple(growing):
+            if packer.effort and (placement := packer.place(menus[name], together)):
+                together, reach[name] = together.after(placement), reach[name] + 1
+                later.append(placement)
+            else:
+                growing.remove(name)
+    kept += _total(later)
+    # A model that cannot reach `max` together with the others may still get there while they are quiet.
+    for name, menu in menus.items():
+        own: list[Placement] = []
+        alone, missing = left, menu.model.replicas.ceiling - counts[name]
+        while reach[name] < counts[name] + missing and len(own) < missing and (placement := packer.place(menu, alone)):
+            alone = alone.after(placement)
+            own.append(placement)
+        if counts[name] + len(own) > reach[name]:
+            reach[name], kept, later = counts[name] + len(own), kept | _total(own), later + own
+    return Headroom(kept, tuple(later), reach)
+
+
+def _total(placements: Iterable[Placement]) -> Counter[Device]:
+    total: Counter[Device] = Counter()
+    for placement in placements:
+        total.update(placement.takes)
+    return total
+
+
+def spend(arrangement: Arrangement, menus: Mapping[str, Menu], room: Room, kept: Headroom, grow: bool) -> Arrangement:
+    """Margins and wishes are made up by priority. With `grow`, the rest goes to all caches alike."""
+    free = dict(room.after(*arrangement.placements).less(kept.kept).free)
+    shares = {each: round((each.layout.share or 0) * SHARE_STEPS) for each in arrangement.placements}
+    ours = [each for each in shares if each.layout.share and not each.layout.given_share]
+
+    def priority(placement: Placement) -> int:
+        return -menus[placement.model].model.priority
+
+    _fill(shares, ours, free, lambda each: _safe(menus[each.model], each.layout))
+    for _, equals in groupby(sorted(ours, key=priority), priority):
+        _fill(shares, list(equals), free, lambda each: _wished(menus[each.model], each.layout))
+    if grow:
+        _fill(shares, ours, free, lambda each: _full(menus[each.model], each.layout, _longest(menus[each.model])))
+
+    given = {each: shares[each] / SHARE_STEPS for each in ours}
+    waiting = [each for standby in arrangement.standbys for each in standby.placements]
+    layouts: dict[str, dict[tuple[Layout, float | None], None]] = {name: {} for name in menus}
+    for each in (*arrangement.placements, *waiting, *kept.later):
+        layouts[each.model][each.layout, given.get(each, each.layout.share)] = None
+    lengths = {name: _length(menu, list(layouts[name]), grow) for name, menu in menus.items()}
+
+    def final(placement: Placement) -> Placement:
+        menu, layout, length = menus[placement.model], placement.layout, lengths[placement.model]
+        share = layout.share
+        if placement in given and share:
+            most = max(_full(menu, layout, length).share or 0, _wished(menu, layout).share or 0, share)
+            share = min(given[placement], most)
+        return replace(placement, layout=_holding(menu, layout, share, length) or layout)
+
+    standbys = (Standby(lost, tuple(map(final, placements))) for lost, placements in arrangement.standbys)
+    return Arrangement(tuple(map(final, arrangement.placements)), tuple(standbys))
+
+
+def _fill(
+    shares: dict[Placement, int],
+    growing: Sequence[Placement],
+    free: dict[Device, int],
+    goal: Callable[[Placement], Layout],
+) -> None:
+    """Raise shares toward their goals, dividing what is free on each card equally between those that want it."""
+    goals = {each: round((goal(each).share or 0) * SHARE_STEPS) for each in growing}
+    while growing := [each for each in growing if shares[each] < goals[each]]:
+        rivals = Counter(device for each in growing for device in each.devices)
+        portions = {device: free[device] // count for device, count in rivals.items()}
+        for each in tuple(growing):
+            # A byte more than a thousandth of the card, as budgets are rounded up.
+            steps = {
+                at: size_of(card) // SHARE_STEPS + 2 for at, card in zip(each.devices, each.layout.cards, strict=True)
+            }
+            if any(free[at] < step for at, step in steps.items()):
+                goals[each] = shares[each]
+                continue
+            gain = min(max(min(portions[at], free[at]) // step, 1) for at, step in steps.items())
+            gain = min(gain, goals[each] - shares[each])
+            shares[each] += gain
+            for at, step in steps.items():
+                free[at] -= gain * step
+
+
+def _safe(menu: Menu, layout: Layout) -> Layout:
+    return layout if layout.service.with_margin else menu.resized(layout, replace(layout.service, with_margin=True))
+
+
+def _wished(menu: Menu, layout: Layout) -> Layout:
+    wish = service_at(WISH, menu.model, menu.shape)
+    if layout.service == wish:
+        return layout
+    return menu.resized(layout, replace(layout.service, requests=wish.requests, length=wish.length, with_margin=True))
+
+
+def _full(menu: Menu, layout: Layout, length: int) -> Layout:
+    """A cache beyond `max_num_seqs` full requests could never be filled."""
+    requests = max(layout.settings.max_num_seqs, layout.service.requests)
+    return menu.resized(layout, replace(layout.service, requests=requests, length=length, with_margin=True))
+
+
+def _longest(menu: Menu) -> int:
+    return menu.model.max_model_len or menu.shape.max_length
+
+
+def _length(menu: Menu, replicas: Sequence[tuple[Layout, float | None]], grow: bool) -> int:
+    """The longest that every replica holds, later ones included: the model's own, or a power of two below it."""
+    least, longest = menu.service.length, _longest(menu)
+    if replicas[0][1] is None:
+        return least
+    if not grow and not menu.model.gpu_memory_utilization:
+        longest = service_at(WISH, menu.model, menu.shape).length
+    powers = [2**power for power in range(longest.bit_length() - 1, 0, -1)]
+    longer = (length for length in dict.fromkeys([longest, *powers]) if length > least)
+    return next((length for length in longer if all(_holding(menu, *each, length) for each in replicas)), least)
+
+
+def _holding(menu: Menu, layout: Layout, share: float | None, length: int) -> Layout | None:
+    """The layout at this share and length, or None if it would lose some of the cache or margin that it must have."""
+    if length == layout.service.length:
+        safe = replace(_safe(menu, layout), given_share=share)
+        return safe if share and safe.is_within_budget else replace(layout, given_share=share)
+    service = replace(layout.service, requests=menu.model.concurrency or 1, length=length, with_margin=True)
+    longer = replace(menu.resized(layout, service), given_share=share)
+    keeps_cache = all(
+        need + new.overhead_bytes - old.overhead_bytes <= (share or 0) * size_of(card)
+        for need, old, new, card in zip(layout.needs, layout.stages, longer.stages, layout.stage_cards, strict=True)
+    )
+    is_allowed = not any(menu.errors_on(layout.profile, card, longer.settings) for card in set(layout.cards))
+    return longer if longer.is_within_budget and keeps_cache and is_allowed else None

@@ -1,0 +1,120 @@
+"""Changes to the hardware that might cure a refusal, the smallest first. `fixes` finds out which do."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from moorage.planning.pools import card_order
+from moorage.planning.refusals import Refusal
+from moorage.planning.remedies import Ladder, Remedy
+from moorage.planning.room import in_name_order
+from moorage.planning.search import Problem
+from moorage.planning.wording import INSTALL_ADVICE, counted, listed
+from moorage.sizing.profiles import NEWEST_VLLM
+from moorage.spec.catalogue import known_cards, matches
+from moorage.spec.cluster import Card, Cluster, Gpu, Node
+from moorage.spec.units import GIB, format_size
+
+CARDS_IN_A_NODE = 8
+MOST_NODES_ADDED = 64
+
+
+def upgrades(refusal: Refusal, problem: Problem) -> Iterator[list[Ladder]]:
+    """For each kind of change, the ways to make it."""
+    nodes = [node for node in in_name_order(problem.cluster.nodes) if not _is_drained(node, problem)]
+    each_node = partial(_changed, problem.cluster)
+    if not nodes:
+        return
+    if any("vllm" not in (node.engines or {}) for node in nodes):
+        version = max((node.engines or {}).get("vllm", "") for node in nodes) or NEWEST_VLLM
+        installed = each_node(lambda node: replace(node, engines={"vllm": version, **(node.engines or {})}))
+        yield [[Remedy(INSTALL_ADVICE["vllm"], hardware=installed)]]
+    if busy := sum(gpu.used_bytes for node in nodes for gpu in node.gpus):
+        freed = each_node(lambda node: replace(node, gpus=tuple(replace(gpu, used_bytes=0) for gpu in node.gpus)))
+        yield [[Remedy(f"free the {format_size(busy)} that other processes hold on the cards", hardware=freed)]]
+    if stated := [node for node in nodes if node.memory_bytes is not None]:
+        yield [_more_ram(stated, problem.cluster)]
+
+    wanted = problem.config.models[refusal.models[0]].gpu if len(refusal.models) == 1 else ()
+    accepted = partial(_accepted, wanted)
+    hosts = [node for node in nodes if any(accepted(gpu.card) for gpu in node.gpus)]
+    largest = max(hosts or nodes, key=lambda node: sum(gpu.card.total_bytes for gpu in node.gpus))
+    cards = [gpu.card for gpu in largest.gpus if accepted(gpu.card)] or [
+        card for card in known_cards() if wanted and accepted(card)
+    ]
+    more_cards = [_more_cards(largest, max(cards, key=card_order), problem.cluster)] if cards else []
+    yield [*more_cards, *([_more_nodes(largest, problem.cluster)] if hosts else [])]
+    if problem.cluster.has_gpus:
+        yield _other_cards(problem.cluster)
+
+
+def _is_drained(node: Node, problem: Problem) -> bool:
+    return node.name in problem.config.nodes and problem.config.nodes[node.name].drain
+
+
+def _accepted(wanted: tuple[str, ...], card: Card) -> bool:
+    return not wanted or any(matches(card, each) for each in wanted)
+
+
+def _changed(cluster: Cluster, change: Callable[[Node], Node]) -> Callable[[], Cluster]:
+    return lambda: Cluster(tuple(map(change, cluster.nodes)))
+
+
+def _more_ram(nodes: list[Node], cluster: Cluster) -> Ladder:
+    def remedy(size: int) -> Remedy:
+        short = [node.name for node in nodes if (node.memory_bytes or 0) < size]
+        raised = _changed(cluster, lambda node: replace(node, memory_bytes=size) if node.name in short else node)
+        return Remedy(f"make {size // GIB:,} GiB of RAM available on {listed(short)}", hardware=raised)
+
+    least = min(node.memory_bytes or 0 for node in nodes) // GIB + 1
+    sizes = (*range(1, 64), *range(64, 512, 8), *range(512, 4097, 64))
+    return [remedy(size * GIB) for size in sizes if size >= least]
+
+
+def _more_cards(host: Node, card: Card, cluster: Cluster) -> Ladder:
+    first = max((gpu.index for gpu in host.gpus), default=-1) + 1
+
+    def remedy(count: int) -> Remedy:
+        larger = replace(host, gpus=(*host.gpus, *(Gpu(first + number, card) for number in range(count))))
+        added = _changed(cluster, lambda node: larger if node is host else node)
+        return Remedy(
+            f"add {count} x {card.name}{f' to {host.name}' if len(cluster.nodes) > 1 else ''}", hardware=added
+        )
+
+    return [remedy(count) for count in range(1, CARDS_IN_A_NODE - len(host.gpus) + 1)]
+
+
+def _more_nodes(like: Node, cluster: Cluster) -> Ladder:
+    idle = replace(like, gpus=tuple(replace(gpu, used_bytes=0) for gpu in like.gpus))
+
+    def added(count: int) -> Cluster:
+        return Cluster((*cluster.nodes, *(replace(idle, name=f"{like.name}+{number}") for number in range(count))))
+
+    counts = range(1, MOST_NODES_ADDED + 1)
+    remedies = [
+        Remedy(f"add {counted(count, 'node')} like {like.name}", hardware=partial(added, count)) for count in counts
+    ]
+    return remedies
+
+
+def _other_cards(cluster: Cluster) -> list[Ladder]:
+    """The smallest card that would do in place of those there are, and on a lone node the fewest of it."""
+    own = [gpu.card for node in cluster.nodes for gpu in node.gpus]
+    newest_of_size = {
+        round(card.total_bytes / GIB): card
+        for card in sorted(known_cards(), key=lambda card: card.compute_capability or 0)
+    }
+    smallest = min(card.total_bytes for card in own)
+    others = [card for _, card in sorted(newest_of_size.items()) if card.total_bytes >= smallest and {card} != set(own)]
+
+    def remedy(card: Card, count: int) -> Remedy:
+        swapped = _changed(
+            cluster, lambda node: replace(node, gpus=tuple(Gpu(gpu.index, card) for gpu in node.gpus[:count]))
+        )
+        return Remedy(
+            f"use {count} x {card.name} ({format_size(card.total_bytes)}{' each' * (count > 1)}) instead",
+            hardware=swapped,
+        )
+
+    counts = range(1, len(own) + 1) if len(cluster.nodes) == 1 else [len(own)]
+    return [[remedy(card, count) for count in counts] for card in others]

@@ -1,0 +1,60 @@
+"""What a model is given where the user left it open: the wish, the floor, and the steps between."""
+
+from dataclasses import dataclass, replace
+
+from moorage.sizing.profiles import Profile
+from moorage.sizing.settings import Settings, settings_for
+from moorage.sizing.shape import ModelShape
+from moorage.spec.cluster import Card
+from moorage.spec.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Service:
+    """What one replica must offer."""
+
+    requests: int
+    length: int
+    most_seqs: int | None = None
+    """With `most_batched_tokens`, a cap on the engine's own default."""
+    most_batched_tokens: int | None = None
+    eager: bool = False
+    with_margin: bool = True
+
+
+STEPS = (
+    Service(8, 8192),
+    Service(8, 8192, 256, 2048),
+    Service(4, 8192, 128, 2048),
+    Service(2, 8192, 64, 2048),
+    Service(1, 8192, 32, 1024),
+    Service(1, 4096, 16, 512),
+    Service(1, 2048, 8, 256, eager=True),
+    Service(1, 2048, 8, 256, eager=True, with_margin=False),
+)
+WISH, FLOOR, AT_RISK = 0, len(STEPS) - 2, len(STEPS) - 1
+
+
+def service_at(step: int, model: ModelConfig, shape: ModelShape) -> Service:
+    """One of the steps, with what the user wrote in place of what we would choose."""
+    service = STEPS[step]
+    length = model.max_model_len or min(service.length, shape.max_length)
+    # A longer length is a longer request now and then, and not a wish for a cache many times larger.
+    requests = max(service.requests * service.length // max(length, service.length), 1)
+    return replace(service, length=length, requests=model.concurrency or min(requests, model.max_num_seqs or requests))
+
+
+def settings_at(
+    service: Service, model: ModelConfig, shape: ModelShape, profile: Profile, card: Card | None
+) -> Settings:
+    usual = settings_for(model.model_copy(update={"max_model_len": service.length}), shape, profile, card)
+    seqs = min(usual.max_num_seqs, service.most_seqs or usual.max_num_seqs)
+    seqs = model.max_num_seqs or min(max(seqs, service.requests), model.max_num_batched_tokens or 2**31)
+    batched = min(usual.max_num_batched_tokens, service.most_batched_tokens or usual.max_num_batched_tokens)
+    whole_prompt = service.length if usual.runner == "pooling" else 0
+    return replace(
+        usual,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=model.max_num_batched_tokens or max(batched, seqs, whole_prompt),
+        enforce_eager=(usual.enforce_eager or service.eager) if model.enforce_eager is None else model.enforce_eager,
+    )

@@ -1,0 +1,220 @@
+"""Refusals in words."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import singledispatch
+
+from moorage.planning import refusals
+from moorage.planning.layout import Layout, Placement, size_of
+from moorage.planning.room import empty_room
+from moorage.planning.search import Problem
+from moorage.spec.cluster import Card
+from moorage.spec.findings import Code, Finding, error
+from moorage.spec.units import format_size
+
+MOST_LISTED = 8
+INSTALL_ADVICE = {
+    "vllm": "install vLLM, or set engines.vllm.command to one in another environment",
+    "builtin": 'install the built-in engine: pip install ".[builtin]" in Moorage\'s checkout',
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str]) -> str:
+    *most, last = names = list(names)
+    if len(names) > MOST_LISTED:
+        most, last = names[: MOST_LISTED - 1], f"{len(names) - MOST_LISTED + 1} more"
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def cards_in_words(cards: Iterable[Card | None]) -> str:
+    return listed(f"{count:,} x {name}" for name, count in Counter(card.name for card in cards if card).items())
+
+
+def hardware(problem: Problem) -> str:
+    """What may be used, such as `8 x H100 and 2 x L4`."""
+    room = empty_room(problem.config, problem.cluster)
+    cards = [card for kinds in room.cards.values() for card in kinds for _ in kinds[card]]
+    if cards:
+        return cards_in_words(cards)
+    return f"the RAM of {listed(room.cards)}" if room.cards and not problem.cluster.has_gpus else "no usable card"
+
+
+def requests_in_words(count: int, length: int) -> str:
+    return f"{counted(count, 'request')} of {length:,} tokens"
+
+
+def located(problem: Problem, name: str, finding: Finding) -> Finding:
+    """A rule names the key at fault; this finds its line."""
+    keys = [finding.location.path] if finding.location.path else []
+    return replace(finding, model=name, location=problem.config.locate("models", name, *keys))
+
+
+def _about(problem: Problem, name: str, code: Code, message: str, *keys: str) -> Finding:
+    """Points at the first of these keys that the user wrote, else at the model."""
+    key = next((key for key in keys if key in problem.config.models[name].model_fields_set), "model")
+    return error(code, message, model=name, location=problem.config.locate("models", name, key))
+
+
+@singledispatch
+def word(refusal: refusals.Refusal, problem: Problem) -> list[Finding]:
+    raise NotImplementedError(type(refusal))
+
+
+@word.register
+def _no_engine(refusal: refusals.NoEngine, problem: Problem) -> list[Finding]:
+    name = refusal.models[0]
+    wanted = problem.config.models[name].engine
+    engine = {"vllm": "vLLM is not", "builtin": "the built-in engine is not", "auto": "no engine is"}[wanted]
+    message = f"{name} cannot run: {engine} installed on {listed(refusal.nodes)}"
+    best_first = ("vllm", "builtin") if problem.cluster.has_gpus else ("builtin", "vllm")
+    advice = [INSTALL_ADVICE[each] for each in best_first if wanted in ("auto", each)]
+    location = _about(problem, name, Code.ENGINE_MISSING, message, "engine").location
+    return [error(Code.ENGINE_MISSING, message, *advice, model=name, location=location)]
+
+
+@word.register
+def _no_card(refusal: refusals.NoCard, problem: Problem) -> list[Finding]:
+    name, available = refusal.models[0], hardware(problem)
+    if (wanted := problem.config.models[name].gpu) and available != "no usable card":
+        message = f"{name} asks for {' or '.join(wanted)}, and there is none to use\nThe hardware is {available}."
+        return [_about(problem, name, Code.RESOURCE_MISSING, message, "gpu")]
+    message = f"{name} has nowhere to run: every node is drained or has its cards excluded"
+    return [error(Code.TOO_FEW_GPUS, message, model=name, location=problem.config.locate("nodes"))]
+
+
+@word.register
+def _breaks_rules(refusal: refusals.BreaksRules, problem: Problem) -> list[Finding]:
+    return [located(problem, refusal.models[0], finding) for finding in refusal.findings]
+
+
+@word.register
+def _too_many_ranks(refusal: refusals.TooManyRanks, problem: Problem) -> list[Finding]:
+    name, ranks = refusal.models[0], refusal.ranks
+    if refusal.cards < ranks:
+        code, message = Code.TOO_FEW_GPUS, f"{name} needs {ranks} cards, and can use only {refusal.cards}"
+        detail = "Each rank takes a card of its own, however small its share."
+    else:
+        code, message = Code.GROUP_EXCEEDS_NODE, f"the {ranks} ranks of {name} do not fit on one node"
+        detail = "vLLM needs as many ranks on each node of a replica, and these nodes allow no such split."
+        detail = "Only vLLM runs a replica across nodes." if refusal.within_node else detail
+    message += f"\n{detail} The hardware is {hardware(problem)}."
+    return [_about(problem, name, code, message, "tensor_parallel_size", "pipeline_parallel_size")]
+
+
+@word.register
+def _too_large(refusal: refusals.TooLarge, problem: Problem) -> list[Finding]:
+    name, layout = refusal.models[0], refusal.placement.layout
+    stage = layout.stages[refusal.rank // layout.settings.tensor_parallel_size]
+    total, device = size_of(layout.cards[refusal.rank]), refusal.placement.devices[refusal.rank]
+    taken = f" {format_size(total - refusal.free)} of that card is in use or reserved." if refusal.free < total else ""
+    if layout.given_share and layout.is_within_budget:
+        message = (
+            f"{name} cannot have {layout.given_share:g} of a card\n"
+            f"That share is {format_size(refusal.offered)}, and its CUDA context takes {format_size(stage.context_bytes)} "
+            f"beside it. Card {device.gpu} of {device.node} has {format_size(refusal.free)}.{taken}"
+        )
+        return [_about(problem, name, Code.GPU_OVERCOMMITTED, message, "gpu_memory_utilization")]
+    where = f"in {layout.given_share:g} of a card" if layout.given_share else f"on {hardware(problem)}"
+    left = refusal.offered - stage.weights_bytes - stage.overhead_bytes
+    message = (
+        f"{name} does not fit {where}\n{_split(layout)} {format_size(stage.weights_bytes)} of weights and "
+        f"{format_size(stage.overhead_bytes)} of working memory, out of {format_size(refusal.offered)}.{taken} "
+        f"That {f'leaves {format_size(left)}' if left >= 0 else f'is {format_size(-left)} too much'}"
+    )
+    if cache := stage.cache_bytes_for(layout.service.requests):
+        requests = requests_in_words(layout.service.requests, layout.service.length)
+        message += f", and the cache for {requests} needs {format_size(cache)}{'' if left >= 0 else ' more'}"
+    sizes = ("gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size")
+    if stage.weights_bytes > refusal.offered or not cache:
+        return [_about(problem, name, Code.WEIGHTS_DO_NOT_FIT, f"{message}.", *sizes)]
+    return [_about(problem, name, Code.KV_CACHE_TOO_SMALL, f"{message}.", "concurrency", "max_model_len", *sizes)]
+
+
+def _split(layout: Layout) -> str:
+    if len(layout.cards) == 1:
+        return f"On {cards_in_words(layout.cards)}, it holds"
+    sizes = f"TP={layout.settings.tensor_parallel_size}, PP={layout.settings.pipeline_parallel_size}"
+    return f"Split over {cards_in_words(layout.cards)} ({sizes}), {'each' if len(layout.stages) == 1 else 'the fullest'} holds"
+
+
+@word.register
+def _too_little_ram(refusal: refusals.TooLittleRam, problem: Problem) -> list[Finding]:
+    name, layout = refusal.models[0], refusal.placement.layout
+    ranks = len(layout.parts[0])
+    message = (
+        f"{name} needs {format_size(layout.ram_take)} of RAM, and {refusal.node} has {format_size(refusal.free)}\n"
+    )
+    if layout.share is None:
+        stage, service = layout.stages[layout.needs.index(max(layout.needs))], layout.service
+        message += (
+            f"With no GPU, {'it' if len(layout.cards) == 1 else f'each of its {len(layout.cards)} ranks'} keeps "
+            f"{format_size(stage.weights_bytes)} of {layout.settings.dtype} weights and {format_size(stage.overhead_bytes)} of working memory in RAM"
+        )
+        if cache := stage.cache_bytes_for(service.requests):
+            message += f", with {format_size(cache)} of cache for {requests_in_words(service.requests, service.length)}"
+    else:
+        message += (
+            f"The cards have room, but its {counted(ranks, 'rank')} there would take that much of the node's own memory"
+        )
+    return [_about(problem, name, Code.HOST_MEMORY_TOO_SMALL, f"{message}.")]
+
+
+@word.register
+def _crowded(refusal: refusals.Crowded, problem: Problem) -> list[Finding]:
+    names, on = refusal.models, f"{'in' if not problem.cluster.has_gpus else 'on'} {hardware(problem)}"
+    detail = _least(refusal.least, problem, refusal.short_of_ram)
+    if refusal.short_of_ram:
+        room = empty_room(problem.config, problem.cluster)
+        ram = sum(size for device, size in room.free.items() if device.gpu is None)
+        on, detail = "in RAM", f"{detail}\nThere is {format_size(ram)} on {listed(room.cards)}."
+    if len(names) == 1:
+        message = f"{problem.counts[names[0]]} replicas of {names[0]} do not fit {on}\n{detail}"
+        code = Code.HOST_MEMORY_TOO_SMALL if refusal.short_of_ram else Code.TOO_FEW_GPUS
+        return [_about(problem, names[0], code, message, "replicas")]
+    message = f"{listed(names)} do not fit together {on}\nWithout any one of them, the rest of these do. {detail}"
+    code = Code.HOST_MEMORY_TOO_SMALL if refusal.short_of_ram else Code.MODELS_DO_NOT_FIT_TOGETHER
+    return [error(code, message, location=problem.config.locate("models"))]
+
+
+def _least(placements: Sequence[Placement], problem: Problem, in_ram: bool) -> str:
+    lines = ["At the least, CUDA contexts included:" if not in_ram else "At the least:"]
+    for placement in placements:
+        layout, count = placement.layout, problem.counts[placement.model]
+        size = format_size(layout.ram_take if in_ram else max(layout.card_takes.values()))
+        share = f" (a share of {layout.given_share:g})" if layout.given_share and not in_ram else ""
+        where = "" if in_ram else f" on {'each of ' if len(layout.cards) > 1 else ''}{cards_in_words(layout.cards)}"
+        times = {0: ", when it is called", 1: ""}.get(count, f", for each of {count} replicas")
+        lines.append(f"  {placement.model} takes {size}{share}{where}{times}")
+    return "\n".join(lines)
+
+
+@word.register
+def _cannot_survive(refusal: refusals.CannotSurvive, problem: Problem) -> list[Finding]:
+    what = "node" if problem.config.survive == "node" else "card"
+    running = [name for name in refusal.models if problem.counts[name]]
+    message = (
+        f"{listed(running)} cannot survive the loss of a {what}\n"
+        f"Everything fits on {hardware(problem)}. But however it is placed, there is a {what} whose loss leaves "
+        "no room to start the missing replicas beside the rest."
+    )
+    model = running[0] if len(running) == 1 else None
+    return [error(Code.CANNOT_SURVIVE_LOSS, message, model=model, location=problem.config.locate("survive"))]
+
+
+@word.register
+def _undecided(refusal: refusals.Undecided, problem: Problem) -> list[Finding]:
+    names = listed(sorted(refusal.models))
+    if refusal.is_proved:
+        message = f"{names} do not fit on {hardware(problem)}\nThe search ended before it found the fewest of them that conflict."
+    else:
+        message = (
+            f"no plan was found for {names} on {hardware(problem)}\n"
+            "The search ended before it could find one or prove that there is none. "
+            "Setting gpu or the parallel sizes leaves it less to try."
+        )
+    return [error(Code.SEARCH_LIMIT_REACHED, message, location=problem.config.locate("models"))]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib import metadata
 
 from moorage.planning.planner import make_plan
-from moorage.planning.search import Problem
+from moorage.planning.problem import Problem
 from moorage.runtime.hardware import detect_cluster, installed_engines
 from moorage.sizing.hub import read_model
 from moorage.sizing.profiles import profile_for

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from moorage.planning.layout import Placement
-from moorage.planning.packing import Survive
-from moorage.planning.remarks import remarks_on
+from moorage.planning.advice.remarks import remarks_on
+from moorage.planning.layouts.layout import Placement
+from moorage.planning.packing.search import Search, Solution
+from moorage.planning.problem import Counts, Problem, Survive
 from moorage.planning.room import Device, Room, in_name_order
-from moorage.planning.search import EFFORT, Counts, Problem, Search, Solution
 from moorage.planning.spare import headroom, spend
-from moorage.planning.verifier import verify
+from moorage.planning.verifier import Claim, verify
 from moorage.spec.findings import Finding
 from moorage.spec.plan import Plan, Rank, Replica, Usage
 
@@ -18,7 +18,7 @@ from moorage.spec.plan import Plan, Rank, Replica, Usage
 def assemble(search: Search, solution: Solution, counts: Counts, survive: Survive) -> Plan:
     problem, config = search.problem, search.config
     menus = {name: search.menu(name, solution.steps[name]) for name in counts}
-    search.effort.left = EFFORT
+    search.effort.renew()
     room_for_later = headroom(solution.arrangement, menus, search.room, search.packer())
     final = spend(solution.arrangement, menus, search.room, room_for_later, config.spare == "cache")
 
@@ -26,10 +26,10 @@ def assemble(search: Search, solution: Solution, counts: Counts, survive: Surviv
     running = sorted(final.placements, key=lambda each: (each.model, [order[device] for device in each.devices]))
     sleeping = [each for lost, placements in final.standbys if lost is None for each in placements]
     replicas = _replicas(running)
-    recoveries = {lost: _replicas(placements) for lost, placements in final.standbys if lost}
+    recoveries = {(lost.node, lost.gpu): _replicas(placements) for lost, placements in final.standbys if lost}
     on_demand = _replicas(sorted(sleeping, key=lambda each: each.model))
-    if faults := verify(config, problem.cluster, problem.shapes, counts, replicas, on_demand, recoveries, survive):
-        raise RuntimeError(f"the planner made a plan that its verifier rejects, which is a bug: {'; '.join(faults)}")
+    if faults := verify(problem, Claim(counts, replicas, on_demand, survive, recoveries)):
+        raise RuntimeError(f"a bug in the planner: its plan breaks these rules: {'; '.join(faults)}")
     findings = remarks_on(problem, menus, [*running, *sleeping], room_for_later.reach, counts)
     return replace(
         without_replicas(problem, search.room, findings),
@@ -68,7 +68,7 @@ def replica_of(placement: Placement, index: int) -> Replica:
         cache, margin = budget - stage.weights_bytes - stage.overhead_bytes, stage.margin_bytes
         if layout.share is None or layout.profile.engine == "builtin":
             # Such an engine takes the cache that it is told to, so a margin is only of use outside it.
-            needed = stage.cache_bytes_for(layout.service.requests)
+            needed = max(layout.caches)
             cache, margin = max(cache - margin, needed) if needed else 0, 0
         overhead = budget - stage.weights_bytes - cache
         ranks.append(Rank(*device, budget, stage.weights_bytes, overhead, cache, margin, stage.context_bytes))
@@ -108,7 +108,9 @@ def _usage(problem: Problem, room: Room, replicas: Sequence[Replica], kept: Mapp
     for node in in_name_order(problem.cluster.nodes):
         cards = [(Device(node.name, gpu.index), gpu.card.name, gpu.card.total_bytes) for gpu in node.gpus]
         for device, name, total in (
-            cards if problem.cluster.has_gpus else [(Device(node.name), "RAM", node.memory_bytes)]
+            cards
+            if problem.cluster.has_gpus
+            else [(Device(node.name), "RAM" if node.memory_bytes is not None else "RAM needed", node.memory_bytes)]
         ):
             ranks = [rank for _, rank in tenants[device]]
             weights, cache = sum(rank.weights_bytes for rank in ranks), sum(rank.kv_cache_bytes for rank in ranks)

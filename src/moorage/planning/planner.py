@@ -3,14 +3,16 @@
 from dataclasses import replace
 from itertools import groupby
 
+from moorage.planning.advice.fixes import with_fixes
+from moorage.planning.advice.refusals import diagnose, why_not_alone
+from moorage.planning.advice.remarks import unknown_nodes
+from moorage.planning.advice.wording import word
 from moorage.planning.assembly import assemble, without_replicas
-from moorage.planning.fixes import with_fixes
-from moorage.planning.packing import Arrangement
-from moorage.planning.refusals import diagnose, why_not_alone
-from moorage.planning.remarks import unknown_nodes
-from moorage.planning.search import EFFORT, Counts, Problem, Search, Solution
-from moorage.planning.wishes import AT_RISK, FLOOR
-from moorage.planning.wording import word
+from moorage.planning.layouts.wishes import AT_RISK, FLOOR
+from moorage.planning.packing.heuristic import Arrangement
+from moorage.planning.packing.search import Search, Solution
+from moorage.planning.packing.settling import settle
+from moorage.planning.problem import Counts, Problem
 from moorage.spec.findings import Code, Finding, Severity
 from moorage.spec.plan import Plan
 
@@ -19,14 +21,14 @@ def make_plan(problem: Problem, *, allow_partial: bool = False, must_survive: bo
     """Without `must_survive`, a plan that cannot meet `survive` is given anyway, with a warning."""
     search, counts, survive = Search(problem), problem.counts, problem.config.survive
     findings = list(unknown_nodes(problem))
-    found = search.best(counts, survive)
+    found = settle(search, counts, survive)
 
     if not isinstance(found, Solution) and (allow_partial or (survive and not must_survive)):
-        fallback = search.best(counts, None) if survive else found
+        fallback = settle(search, counts, None) if survive else found
         if allow_partial and not isinstance(fallback, Solution) and (part := _what_fits(search))[0]:
-            counts, fallback = part[0], search.best(part[0], None, start=part[1])
+            counts, fallback = part[0], settle(search, part[0], None, start=part[1])
             findings += _left_out(search, counts)
-            found = search.best(counts, survive) if survive else fallback
+            found = settle(search, counts, survive) if survive else fallback
         if isinstance(fallback, Solution) and not isinstance(found, Solution) and not must_survive:
             worded = (each for refusal in diagnose(search, counts, survive, found) for each in word(refusal, problem))
             findings += [replace(each, severity=Severity.WARNING) for each in worded]
@@ -43,7 +45,7 @@ def _what_fits(search: Search) -> tuple[Counts, Solution]:
     """By priority. Among equals, every model gets one replica before any gets a second."""
     wanted, kept = search.problem.counts, dict[str, int]()
     solution = Solution(Arrangement(()), {})
-    search.effort.left = EFFORT
+    search.effort.renew()
     for _, equals in groupby(wanted, lambda name: search.config.models[name].priority):
         growing = sorted(equals, key=lambda name: wanted[name] == 0)
         while growing := [name for name in growing if kept.get(name) != wanted[name]]:

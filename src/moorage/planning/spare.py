@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from moorage.planning.layout import SHARE_STEPS, Layout, Placement, size_of
-from moorage.planning.menu import Menu
-from moorage.planning.packing import Arrangement, Packer, Standby
+from moorage.planning.layouts.layout import SHARE_STEPS, Layout, Placement, size_of
+from moorage.planning.layouts.menu import Menu
+from moorage.planning.layouts.wishes import WISH, service_at
+from moorage.planning.packing.heuristic import Arrangement, Packer, Standby
 from moorage.planning.room import Device, Room
-from moorage.planning.wishes import WISH, service_at
 
 
 @dataclass(frozen=True)

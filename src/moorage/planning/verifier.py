@@ -1,83 +1,94 @@
 """Checks a plan against the config, the hardware and the memory model. It shares no code with the packing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from math import ceil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import ceil, inf
 
+from moorage.planning.problem import Counts, Problem, Survive
 from moorage.planning.rules import judge_settings
 from moorage.sizing.memory import footprint, host_bytes
 from moorage.sizing.profiles import Profile, profile_for
 from moorage.sizing.settings import Settings, settings_for
-from moorage.sizing.shape import ModelShape
 from moorage.spec.catalogue import matches
-from moorage.spec.cluster import Card, Cluster
-from moorage.spec.config import Config
-from moorage.spec.findings import Severity
+from moorage.spec.cluster import Card
+from moorage.spec.findings import Verdict, verdict_of
 from moorage.spec.plan import Replica
 
 Place = tuple[str, int | None]
 """A node and one of its cards or, with None, its RAM."""
 
-_USERS_KEYS = (
+_SETTINGS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
     *("enforce_eager", "dtype", "runner"),
 )
 
 
-def verify(
-    config: Config,
-    cluster: Cluster,
-    shapes: Mapping[str, ModelShape],
-    counts: Mapping[str, int],
-    replicas: Sequence[Replica],
-    on_demand: Sequence[Replica],
-    recoveries: Mapping[Place, Sequence[Replica]],
-    survive: str | None,
-) -> list[str]:
-    """Everything that is wrong with a plan. `recoveries` holds the replicas that would start after each loss."""
-    check = _Check(config, cluster, shapes)
-    everything = [*replicas, *on_demand, *(each for moved in recoveries.values() for each in moved)]
-    if faults := [f"{replica.name}: {fault}" for replica in everything for fault in check.place(replica)]:
-        return faults
-    faults += [f"{replica.name}: {fault}" for replica in everything for fault in check.size(replica)]
-    if Counter(replica.model for replica in replicas) != +Counter(counts):
-        faults.append("the replicas are not those asked for")
-    if sorted(replica.model for replica in on_demand) != sorted(name for name in counts if not counts[name]):
-        faults.append("a min: 0 model has no place to start")
-    if len({(replica.model, replica.max_model_len) for replica in everything}) != len(counts):
-        faults.append("replicas of one model differ in length")
+@dataclass(frozen=True)
+class Claim:
+    """What a plan promises."""
 
-    load = check.load(replicas)
-    faults += check.overfull(load, load)
-    for replica in on_demand:
-        faults += check.overfull(load, check.load([replica]), on_top=True)
+    counts: Counts
+    replicas: Sequence[Replica]
+    on_demand: Sequence[Replica]
+    survive: Survive
+    recoveries: Mapping[Place, Sequence[Replica]]
+    """The replicas that would start after each loss."""
+
+
+def verify(problem: Problem, claim: Claim) -> list[str]:
+    """Each rule that the claim breaks."""
+    site, counts, running = _Site(problem), claim.counts, claim.replicas
+    everything = [*running, *claim.on_demand, *(each for moved in claim.recoveries.values() for each in moved)]
+    for rules in (site.rules_of_hardware, site.rules_of_layout, site.rules_of_memory):
+        if broken := [
+            f"{each.name}: {rule}" for each in everything for rule, holds in rules(each).items() if not holds
+        ]:
+            return broken
+
+    load = site.load(running)
+    whole = {
+        "the replicas are those asked for": _models(running) == +Counter(counts),
+        "each min: 0 model has a place": _models(claim.on_demand)
+        == Counter(name for name in counts if not counts[name]),
+        "a model has one length": len({(each.model, each.max_model_len) for each in everything}) == len(counts),
+        "no card or RAM is overfull": site.has_room(Counter(), load),
+        "each min: 0 model could start": all(site.has_room(load, site.load([each])) for each in claim.on_demand),
+    }
+    for lost, dead in _victims(running, claim.survive).items():
+        moved = claim.recoveries.get(lost, ())
+        change = site.load(moved)
+        is_replaced = lost not in change and _models(moved) == _models(dead)
+        change.subtract(site.load(dead))
+        whole[f"the loss of {lost} is made good"] = is_replaced and site.has_room(load, change)
+    return [rule for rule, holds in whole.items() if not holds]
+
+
+def _models(replicas: Iterable[Replica]) -> Counter[str]:
+    return Counter(replica.model for replica in replicas)
+
+
+def _victims(replicas: Iterable[Replica], survive: Survive) -> dict[Place, list[Replica]]:
     victims = defaultdict(list)
     for replica in replicas if survive else ():
-        for place in {(rank.node, rank.gpu if survive == "gpu" else None) for rank in replica.ranks}:
-            victims[place] += [replica] if survive == "node" or place[1] is not None else []
-    for lost, dead in victims.items():
-        moved = recoveries.get(lost, ())
-        change = check.load(moved)
-        if lost in change or sorted(each.model for each in moved) != sorted(each.model for each in dead):
-            faults.append(f"the loss of {lost} is not made good")
-        change.subtract(check.load(dead))
-        faults += check.overfull(load, change, on_top=True)
-    return faults
+        nodes: set[Place] = {(rank.node, None) for rank in replica.ranks}
+        for place in nodes if survive == "node" else {(rank.node, rank.gpu) for rank in replica.ranks} - nodes:
+            victims[place].append(replica)
+    return victims
 
 
-class _Check:
-    def __init__(self, config: Config, cluster: Cluster, shapes: Mapping[str, ModelShape]) -> None:
-        self.config, self.shapes = config, shapes
-        self.engines = {node.name: node.engines or {} for node in cluster.nodes}
+class _Site:
+    def __init__(self, problem: Problem) -> None:
+        self.models, self.shapes, config = problem.config.models, problem.shapes, problem.config
+        self.engines = {node.name: node.engines or {} for node in problem.cluster.nodes}
         self.cards: dict[Place, Card | None] = {}
         self.capacity: dict[Place, float] = {}
-        for node in cluster.nodes:
+        for node in problem.cluster.nodes:
             rules = config.nodes.get(node.name)
             if rules and rules.drain:
                 continue
-            self.capacity[node.name, None] = float("inf") if node.memory_bytes is None else node.memory_bytes
-            if not cluster.has_gpus:
+            self.capacity[node.name, None] = inf if node.memory_bytes is None else node.memory_bytes
+            if not problem.cluster.has_gpus:
                 self.cards[node.name, None] = None
                 self.capacity[node.name, None] -= config.reserve
             for gpu in node.gpus:
@@ -85,68 +96,66 @@ class _Check:
                     self.cards[node.name, gpu.index] = gpu.card
                     self.capacity[node.name, gpu.index] = gpu.card.total_bytes - gpu.used_bytes - config.reserve
 
-    def place(self, replica: Replica) -> Iterator[str]:
-        model, places = self.config.models[replica.model], [(rank.node, rank.gpu) for rank in replica.ranks]
-        nodes, width = [node for node, _ in places], replica.tensor_parallel_size
-        if not all(place in self.cards for place in places):
-            yield "a rank is on a device that may not be used"
-            return
-        if len(places) != width * replica.pipeline_parallel_size:
-            yield "the ranks do not match the parallel sizes"
-        if any(count > 1 and gpu is not None for (_, gpu), count in Counter(places).items()):
-            yield "two ranks share a card"
-        if len(set(Counter(nodes).values())) > 1 or nodes != sorted(nodes, key=nodes.index):
-            yield "its nodes do not each hold an equal run of ranks"
-        if replica.engine == "builtin" and len(set(nodes)) > 1:
-            yield "the built-in engine crosses nodes"
-        versions = {self.engines[node].get(replica.engine) for node in nodes}
-        if model.engine not in ("auto", replica.engine) or None in versions or len(versions) > 1:
-            yield "its nodes do not all have its engine at one version"
-        for card in {self.cards[place] for place in places} if model.gpu else ():
-            if not (card and any(matches(card, wanted) for wanted in model.gpu)):
-                yield "a rank is on a card that the model does not accept"
-        groups = (
-            {(place[0], self.cards[place]) for place in places[at : at + width]} for at in range(0, len(places), width)
-        )
-        if not (model.tensor_parallel_size or model.pipeline_parallel_size) and any(len(each) > 1 for each in groups):
-            yield "tensor parallelism crosses nodes or kinds of card"
-        if len(replica.layers_per_stage) != replica.pipeline_parallel_size or min(replica.layers_per_stage) < 1:
-            yield "a stage has no layers"
+    def rules_of_hardware(self, replica: Replica) -> dict[str, bool]:
+        places, nodes = [(rank.node, rank.gpu) for rank in replica.ranks], [rank.node for rank in replica.ranks]
+        gpus = [place for place in places if place[1] is not None]
+        versions = {self.engines.get(node, {}).get(replica.engine) for node in nodes}
+        return {
+            "its devices may be used": all(place in self.cards for place in places),
+            "its ranks match its sizes": len(places) == replica.tensor_parallel_size * replica.pipeline_parallel_size,
+            "its ranks are on distinct cards": len(set(gpus)) == len(gpus),
+            "its nodes hold equal runs of ranks": len(set(Counter(nodes).values())) == 1
+            and nodes == sorted(nodes, key=nodes.index),
+            "its nodes have its engine, at one version": None not in versions and len(versions) == 1,
+            "only vLLM crosses nodes": replica.engine == "vllm" or len(set(nodes)) == 1,
+        }
 
-    def size(self, replica: Replica) -> Iterator[str]:
-        model, shape, (profile, settings) = (
-            self.config.models[replica.model],
-            self.shapes[replica.model],
-            self._run(replica),
-        )
-        cards, width = [self.cards[rank.node, rank.gpu] for rank in replica.ranks], replica.tensor_parallel_size
-        for key in (*_USERS_KEYS, *(["gpu_memory_utilization"] if cards[0] else [])):
-            if getattr(model, key) not in (None, getattr(replica, key)):
-                yield f"{key} is not what the user wrote"
-        if sum(replica.layers_per_stage) != shape.layers:
-            yield "the stages do not hold every layer"
-        if replica.max_model_len < (model.max_model_len or min(2048, shape.max_length)):
-            yield "its length is below the floor"
-        for card in set(cards):
-            findings = judge_settings(replica.model, shape, profile, settings, card)
-            yield from (finding.message for finding in findings if finding.severity is Severity.ERROR)
+    def rules_of_layout(self, replica: Replica) -> dict[str, bool]:
+        model, shape, layers = self.models[replica.model], self.shapes[replica.model], replica.layers_per_stage
+        stages = self._stages(replica)
+        cards = {card for stage in stages for _, card in stage}
+        keys = (*_SETTINGS, "gpu_memory_utilization") if None not in cards else _SETTINGS
+        findings = [each for card in cards for each in judge_settings(replica.model, shape, *self._run(replica), card)]
+        return {
+            **{f"{key} is as written": getattr(model, key) in (None, getattr(replica, key)) for key in keys},
+            "engine is as written": model.engine in ("auto", replica.engine),
+            "gpu is as written": not model.gpu
+            or all(card and any(matches(card, each) for each in model.gpu) for card in cards),
+            "a stage is on equal cards of one node, unless the user's sizes decide": (
+                bool(model.tensor_parallel_size or model.pipeline_parallel_size)
+                or all(len(stage) == 1 for stage in stages)
+            ),
+            "its stages hold every layer": len(layers) == len(stages)
+            and sum(layers) == shape.layers
+            and min(layers) > 0,
+            "its length is not below the floor": replica.max_model_len
+            >= (model.max_model_len or min(2048, shape.max_length)),
+            "its engine accepts it": verdict_of(findings) is not Verdict.FAILS,
+        }
+
+    def rules_of_memory(self, replica: Replica) -> dict[str, bool]:
+        requests, share = self.models[replica.model].concurrency or 1, replica.gpu_memory_utilization or 0
         smallest = [
-            min(cards[at : at + width], key=lambda card: card.total_bytes if card else 0)
-            for at in range(0, len(cards), width)
+            min((card for _, card in stage), key=lambda card: (card.total_bytes, card.name) if card else ())
+            for stage in self._stages(replica)
         ]
-        stages = footprint(shape, profile, settings, smallest)
-        for number, (rank, card) in enumerate(zip(replica.ranks, cards, strict=True)):
-            stage = stages[number // width]
-            if card and rank.budget_bytes != ceil((replica.gpu_memory_utilization or 0) * card.total_bytes):
-                yield "a budget is not the replica's share of that card"
-            if rank.weights_bytes + rank.overhead_bytes + rank.kv_cache_bytes != rank.budget_bytes:
-                yield "a budget is not the sum of its parts"
-            if rank.weights_bytes < stage.weights_bytes or rank.overhead_bytes < stage.overhead_bytes:
-                yield "a rank counts less than the memory model does"
-            if rank.context_bytes < stage.context_bytes:
-                yield "a rank's CUDA context is not counted"
-            if rank.kv_cache_bytes < stage.cache_bytes_for(model.concurrency or 1):
-                yield "a rank's cache is too small"
+        stages = footprint(self.shapes[replica.model], *self._run(replica), smallest)
+        ranks = [(rank, stages[number // replica.tensor_parallel_size]) for number, rank in enumerate(replica.ranks)]
+        return {
+            "each budget is its share of that card": all(
+                rank.budget_bytes == ceil(share * card.total_bytes)
+                for rank in replica.ranks
+                if (card := self.cards[rank.node, rank.gpu])
+            ),
+            "each budget holds its weights, overhead and cache": all(
+                rank.budget_bytes >= stage.weights_bytes + stage.overhead_bytes + rank.kv_cache_bytes
+                for rank, stage in ranks
+            ),
+            "its cache holds its requests": all(
+                rank.kv_cache_bytes >= stage.cache_bytes_for(requests) for rank, stage in ranks
+            ),
+            "its CUDA contexts are counted": all(rank.context_bytes >= stage.context_bytes for rank, stage in ranks),
+        }
 
     def load(self, replicas: Iterable[Replica]) -> Counter[Place]:
         load: Counter[Place] = Counter()
@@ -157,14 +166,20 @@ class _Check:
                 load[rank.node, None] += 0 if rank.gpu is None else host
         return load
 
-    def overfull(self, load: Counter[Place], change: Counter[Place], *, on_top: bool = False) -> list[str]:
-        return [
-            f"{place} is overfull" for place in change if load[place] + on_top * change[place] > self.capacity[place]
-        ]
+    def has_room(self, load: Counter[Place], change: Counter[Place]) -> bool:
+        return all(load[place] + size <= self.capacity[place] for place, size in change.items())
+
+    def _stages(self, replica: Replica) -> list[set[tuple[str, Card | None]]]:
+        """The nodes and kinds of card in each."""
+        ranks, width = (
+            [(rank.node, self.cards[rank.node, rank.gpu]) for rank in replica.ranks],
+            replica.tensor_parallel_size,
+        )
+        return [set(ranks[first : first + width]) for first in range(0, len(ranks), width)]
 
     def _run(self, replica: Replica) -> tuple[Profile, Settings]:
         """As the engine will be told to run it."""
         profile = profile_for("vllm" if replica.engine == "vllm" else "builtin", replica.engine_version)
         card = self.cards[replica.ranks[0].node, replica.ranks[0].gpu]
-        usual = settings_for(self.config.models[replica.model], self.shapes[replica.model], profile, card)
-        return profile, replace(usual, **{key: getattr(replica, key) for key in (*_USERS_KEYS, "layers_per_stage")})
+        usual = settings_for(self.models[replica.model], self.shapes[replica.model], profile, card)
+        return profile, replace(usual, **{key: getattr(replica, key) for key in (*_SETTINGS, "layers_per_stage")})

@@ -8,10 +8,10 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from moorage.planning.layout import Layout, Part, balanced
-from moorage.planning.pools import Pool, card_order, selections
+from moorage.planning.layouts.layout import Layout, Part, balanced, card_order
+from moorage.planning.layouts.pools import Pool, selections
+from moorage.planning.layouts.wishes import Service, settings_at
 from moorage.planning.rules import judge_settings
-from moorage.planning.wishes import Service, settings_at
 from moorage.sizing.memory import footprint
 from moorage.sizing.profiles import Profile
 from moorage.sizing.settings import Settings, even_stages

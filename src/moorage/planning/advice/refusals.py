@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from math import floor
 
-from moorage.planning.layout import Layout, Placement, size_of
-from moorage.planning.menu import Menu
-from moorage.planning.packing import Survive
-from moorage.planning.pools import engine_on
-from moorage.planning.program import NoPlan
+from moorage.planning.layouts.layout import Layout, Placement, size_of
+from moorage.planning.layouts.menu import Menu
+from moorage.planning.layouts.pools import engine_on
+from moorage.planning.layouts.wishes import AT_RISK
+from moorage.planning.packing.program import NoPlan
+from moorage.planning.packing.search import Search, Solution
+from moorage.planning.problem import Counts, Survive
 from moorage.planning.room import UNCHECKED, Device, Room
-from moorage.planning.search import EFFORT, Counts, Search, Solution
-from moorage.planning.wishes import AT_RISK
 from moorage.spec.findings import Finding
 
 
@@ -83,7 +83,7 @@ class Undecided(Refusal):
 
 def diagnose(search: Search, counts: Counts, survive: Survive, outcome: NoPlan) -> list[Refusal]:
     """Every model that cannot run alone or, if all can, one set of them that cannot run together."""
-    search.effort.left = EFFORT
+    search.effort.renew()
     if hopeless := [refusal for name in counts if (refusal := why_not_alone(search, name))]:
         return hopeless
     if survive and not isinstance(unprotected := search.any(counts, None), Solution):
@@ -139,7 +139,7 @@ def why_not_alone(search: Search, name: str) -> Refusal | None:
         for card in reversed(pool.kinds)
     ]
     if all(broken):
-        return BreaksRules(models, tuple(min(broken, key=len)))
+        return BreaksRules(models, tuple(sorted(broken, key=len)[0]))
     outcome = search.any({name: 1}, None, safely=False)
     if outcome is not NoPlan.PROVED:
         return Undecided(models, is_proved=False) if outcome is NoPlan.UNDECIDED else None

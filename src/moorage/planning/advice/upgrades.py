@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from moorage.planning.pools import card_order
-from moorage.planning.refusals import Refusal
-from moorage.planning.remedies import Ladder, Remedy
+from moorage.planning.advice.refusals import Refusal
+from moorage.planning.advice.remedies import Ladder, Remedy
+from moorage.planning.advice.wording import INSTALL_ADVICE, counted, listed
+from moorage.planning.layouts.layout import card_order
+from moorage.planning.problem import Problem
 from moorage.planning.room import in_name_order
-from moorage.planning.search import Problem
-from moorage.planning.wording import INSTALL_ADVICE, counted, listed
 from moorage.sizing.profiles import NEWEST_VLLM
 from moorage.spec.catalogue import known_cards, matches
 from moorage.spec.cluster import Card, Cluster, Gpu, Node
@@ -91,10 +91,9 @@ def _more_nodes(like: Node, cluster: Cluster) -> Ladder:
         return Cluster((*cluster.nodes, *(replace(idle, name=f"{like.name}+{number}") for number in range(count))))
 
     counts = range(1, MOST_NODES_ADDED + 1)
-    remedies = [
+    return [
         Remedy(f"add {counted(count, 'node')} like {like.name}", hardware=partial(added, count)) for count in counts
     ]
-    return remedies
 
 
 def _other_cards(cluster: Cluster) -> list[Ladder]:

@@ -1,47 +1,21 @@
-"""Finds a place for every replica: the wishes if they fit, else the floor and then as much more as there is room for."""
+"""Whether a set of models fits, and where: by the heuristic first, and by the solver when that fails."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby
 
-from moorage.planning.bounds import outweighs, overflows
-from moorage.planning.layout import Layout, Placement
-from moorage.planning.menu import Menu
-from moorage.planning.packing import TASTES, Arrangement, Effort, Need, Packer, Survive
-from moorage.planning.pools import Pool, pools_for
-from moorage.planning.program import NoPlan
+from moorage.planning.layouts.layout import Layout, Placement
+from moorage.planning.layouts.menu import Menu
+from moorage.planning.layouts.pools import Pool, pools_for
+from moorage.planning.layouts.wishes import AT_RISK, FLOOR, service_at
+from moorage.planning.packing.bounds import outweighs, overflows
+from moorage.planning.packing.heuristic import TASTES, Arrangement, Effort, Need, Packer
+from moorage.planning.packing.program import NoPlan
+from moorage.planning.packing.solver import solve
+from moorage.planning.problem import Counts, Problem, Survive
 from moorage.planning.room import Room, empty_room
-from moorage.planning.solver import solve
-from moorage.planning.tidy import tidy
-from moorage.planning.wishes import AT_RISK, FLOOR, WISH, service_at
-from moorage.sizing.shape import ModelShape
-from moorage.spec.cluster import Cluster
-from moorage.spec.config import Config
 
-EFFORT = 1_000_000
-"""For each part of the work that may be cut short. A step is one look at one node."""
-
-Counts = Mapping[str, int]
-"""Replicas for each model."""
 Steps = Mapping[str, int]
 """For each model, a step between the wish and the floor."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    config: Config
-    cluster: Cluster
-    """Every node lists its engines."""
-    shapes: Mapping[str, ModelShape]
-
-    @cached_property
-    def counts(self) -> Counts:
-        """By priority, and then by name, so that the order of the file changes nothing."""
-        models = self.config.placed_models
-        return {
-            name: models[name].replicas.min for name in sorted(models, key=lambda name: (-models[name].priority, name))
-        }
 
 
 @dataclass(frozen=True)
@@ -53,7 +27,7 @@ class Solution:
 class Search:
     def __init__(self, problem: Problem, effort: Effort | None = None) -> None:
         self.problem, self.config = problem, problem.config
-        self.effort = Effort(EFFORT) if effort is None else effort
+        self.effort = Effort() if effort is None else effort
         self.room: Room = empty_room(problem.config, problem.cluster)
         self._pools: dict[tuple[str, tuple[str, ...]], tuple[Pool, ...]] = {}
         self._menus: dict[tuple[str, int], Menu] = {}
@@ -76,19 +50,6 @@ class Search:
         if (name, step) not in self._alone:
             self._alone[name, step] = self.packer().place(self.menu(name, step), self.room)
         return self._alone[name, step]
-
-    def best(self, counts: Counts, survive: Survive, start: Solution | None = None) -> Solution | NoPlan:
-        """`start` is a solution to improve on, where one is known."""
-        wishes = dict.fromkeys(counts, WISH)
-        if (solution := self.quick(counts, wishes, survive)) is None:
-            found = start or self.any(counts, survive)
-            if isinstance(found, NoPlan):
-                return found
-            solution = self._raised(found, counts, survive)
-        needs = self._needs(counts, solution.steps)
-        self.effort.left = EFFORT
-        tidied = tidy(solution.arrangement, needs, self.room, survive, self.config.placement, self.effort)
-        return Solution(tidied, solution.steps)
 
     def any(
         self, counts: Counts, survive: Survive, *, around: Solution | None = None, safely: bool = True
@@ -113,7 +74,7 @@ class Search:
         """By the heuristic. It tries other tastes when the user's leaves a replica out, or wider than it need be."""
         if not all(self.alone(name, steps[name]) for name in counts):
             return None
-        needs = self._needs(counts, steps)
+        needs = self.needs(counts, steps)
         attempts: list[tuple[str, Sequence[Placement]]] = [
             (taste, ()) for taste in (self.config.placement, *TASTES) if repack
         ]
@@ -132,7 +93,7 @@ class Search:
 
     def exact(self, counts: Counts, steps: Steps, survive: Survive) -> Solution | NoPlan:
         """By the solver: first with each model's best layouts, which is quick, and then with all."""
-        needs = self._needs(counts, steps)
+        needs = self.needs(counts, steps)
         if outweighs(needs, self.room):
             return NoPlan.PROVED
         layouts = []
@@ -162,7 +123,7 @@ class Search:
             self._options[menu] = kept
         return self._options[menu]
 
-    def _needs(self, counts: Counts, steps: Steps) -> list[Need]:
+    def needs(self, counts: Counts, steps: Steps) -> list[Need]:
         """Those with the least choice of card first, and then the largest."""
 
         def order(name: str) -> tuple[int, int, str]:
@@ -182,28 +143,6 @@ class Search:
                 for sum_, own, least in zip(extra, placement.layout.width, alone.layout.width, strict=True)
             ]
         return tuple(extra)
-
-    def _raised(self, solution: Solution, counts: Counts, survive: Survive) -> Solution:
-        """Safety first, then each priority as a group so that equals are treated alike, then model by model."""
-        self.effort.left = EFFORT
-        tops = {name: next((step for step in range(AT_RISK) if self.alone(name, step)), AT_RISK) for name in counts}
-        groups = [list(group) for _, group in groupby(counts, lambda name: self.config.models[name].priority)]
-        turns = [([name], FLOOR) for name in counts]
-        for group in groups:
-            turns += [(group, WISH), *(([name], WISH) for name in group if len(group) > 1)]
-        for names, goal in turns:
-            tried = [solution.steps]
-            for step in range(goal, AT_RISK):
-                steps = {**solution.steps, **{name: min(solution.steps[name], max(step, tops[name])) for name in names}}
-                if (
-                    self.effort
-                    and steps not in tried
-                    and (better := self.quick(counts, steps, survive, around=solution))
-                ):
-                    solution = better
-                    break
-                tried.append(steps)
-        return solution
 
 
 def _first(placements: Iterable[Placement], counts: Counts) -> tuple[Placement, ...]:

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from moorage.planning.layout import Layout, Part, Placement
-from moorage.planning.menu import Menu
+from moorage.planning.layouts.layout import Layout, Part, Placement
+from moorage.planning.layouts.menu import Menu
+from moorage.planning.problem import Survive
 from moorage.planning.room import Device, Room
 
-Survive = Literal["node", "gpu"] | None
+STEPS_FOR_A_TASK = 1_000_000
+"""A step is about one look at one node."""
+
 Cost = tuple[int, int, int]
 Taste = Callable[[int, tuple[str, ...], str], Cost]
 """How little a model likes a device, given the bytes free there and its tenants."""
@@ -44,7 +47,10 @@ class Arrangement:
 class Effort:
     """Searches are bounded by steps and never by the clock, so that the same input gives the same plan."""
 
-    left: int
+    left: int = STEPS_FOR_A_TASK
+
+    def renew(self) -> None:
+        self.left = STEPS_FOR_A_TASK
 
     def __bool__(self) -> bool:
         return self.left > 0

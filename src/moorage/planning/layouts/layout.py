@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
+from moorage.planning.layouts.wishes import Service
 from moorage.planning.room import Device
-from moorage.planning.wishes import Service
 from moorage.sizing.memory import StageMemory, footprint, host_bytes
 from moorage.sizing.profiles import Profile
 from moorage.sizing.settings import Settings
@@ -40,21 +40,24 @@ class Layout:
     def stage_cards(self) -> Part:
         """The smallest card of each stage, which is the one that limits it."""
         width = self.settings.tensor_parallel_size
-        return tuple(min(self.cards[at : at + width], key=size_of) for at in range(0, len(self.cards), width))
+        return tuple(min(self.cards[at : at + width], key=card_order) for at in range(0, len(self.cards), width))
 
     @cached_property
     def stages(self) -> tuple[StageMemory, ...]:
         return footprint(self.shape, self.profile, self.settings, self.stage_cards)
 
     @cached_property
+    def caches(self) -> tuple[int, ...]:
+        """The least cache for a rank of each stage. In RAM, the engine is told one size for all ranks."""
+        sizes = tuple(stage.cache_bytes_for(self.service.requests) for stage in self.stages)
+        return sizes if self.cards[0] else (max(sizes),) * len(sizes)
+
+    @cached_property
     def needs(self) -> tuple[int, ...]:
         """The least budget for a rank of each stage."""
         return tuple(
-            stage.weights_bytes
-            + stage.overhead_bytes
-            + stage.cache_bytes_for(self.service.requests)
-            + (stage.margin_bytes if self.service.with_margin else 0)
-            for stage in self.stages
+            stage.weights_bytes + stage.overhead_bytes + cache + (stage.margin_bytes if self.service.with_margin else 0)
+            for stage, cache in zip(self.stages, self.caches, strict=True)
         )
 
     @cached_property
@@ -121,6 +124,10 @@ class Placement:
 
 def size_of(card: Card | None) -> int:
     return card.total_bytes if card else 1
+
+
+def card_order(card: Card | None) -> tuple[int, str, float]:
+    return (card.total_bytes, card.name, card.compute_capability or 0) if card else (0, "", 0)
 
 
 def balanced(layout: Layout) -> Layout:

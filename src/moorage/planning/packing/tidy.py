@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from moorage.planning.bounds import overflows
-from moorage.planning.layout import Placement
-from moorage.planning.packing import TASTES, Arrangement, Effort, Need, Packer, Survive
+from moorage.planning.layouts.layout import Placement
+from moorage.planning.packing.bounds import overflows
+from moorage.planning.packing.heuristic import TASTES, Arrangement, Effort, Need, Packer
+from moorage.planning.packing.solver import solve
+from moorage.planning.problem import Survive
 from moorage.planning.room import Device, Room
-from moorage.planning.solver import solve
 
 
 def tidy(

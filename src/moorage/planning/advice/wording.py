@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import singledispatch
 
-from moorage.planning import refusals
-from moorage.planning.layout import Layout, Placement, size_of
+from moorage.planning.advice import refusals
+from moorage.planning.layouts.layout import Layout, Placement, size_of
+from moorage.planning.problem import Problem
 from moorage.planning.room import empty_room
-from moorage.planning.search import Problem
 from moorage.spec.cluster import Card
 from moorage.spec.findings import Code, Finding, error
 from moorage.spec.units import format_size
@@ -115,8 +115,9 @@ def _too_large(refusal: refusals.TooLarge, problem: Problem) -> list[Finding]:
     if layout.given_share and layout.is_within_budget:
         message = (
             f"{name} cannot have {layout.given_share:g} of a card\n"
-            f"That share is {format_size(refusal.offered)}, and its CUDA context takes {format_size(stage.context_bytes)} "
-            f"beside it. Card {device.gpu} of {device.node} has {format_size(refusal.free)}.{taken}"
+            f"That share is {format_size(refusal.offered)}, and its CUDA context takes "
+            f"{format_size(stage.context_bytes)} beside it. "
+            f"Card {device.gpu} of {device.node} has {format_size(refusal.free)}.{taken}"
         )
         return [_about(problem, name, Code.GPU_OVERCOMMITTED, message, "gpu_memory_utilization")]
     where = f"in {layout.given_share:g} of a card" if layout.given_share else f"on {hardware(problem)}"
@@ -139,7 +140,8 @@ def _split(layout: Layout) -> str:
     if len(layout.cards) == 1:
         return f"On {cards_in_words(layout.cards)}, it holds"
     sizes = f"TP={layout.settings.tensor_parallel_size}, PP={layout.settings.pipeline_parallel_size}"
-    return f"Split over {cards_in_words(layout.cards)} ({sizes}), {'each' if len(layout.stages) == 1 else 'the fullest'} holds"
+    which = "each" if len(layout.stages) == 1 else "the fullest"
+    return f"Split over {cards_in_words(layout.cards)} ({sizes}), {which} holds"
 
 
 @word.register
@@ -153,7 +155,8 @@ def _too_little_ram(refusal: refusals.TooLittleRam, problem: Problem) -> list[Fi
         stage, service = layout.stages[layout.needs.index(max(layout.needs))], layout.service
         message += (
             f"With no GPU, {'it' if len(layout.cards) == 1 else f'each of its {len(layout.cards)} ranks'} keeps "
-            f"{format_size(stage.weights_bytes)} of {layout.settings.dtype} weights and {format_size(stage.overhead_bytes)} of working memory in RAM"
+            f"{format_size(stage.weights_bytes)} of {layout.settings.dtype} weights "
+            f"and {format_size(stage.overhead_bytes)} of working memory in RAM"
         )
         if cache := stage.cache_bytes_for(service.requests):
             message += f", with {format_size(cache)} of cache for {requests_in_words(service.requests, service.length)}"
@@ -210,7 +213,8 @@ def _cannot_survive(refusal: refusals.CannotSurvive, problem: Problem) -> list[F
 def _undecided(refusal: refusals.Undecided, problem: Problem) -> list[Finding]:
     names = listed(sorted(refusal.models))
     if refusal.is_proved:
-        message = f"{names} do not fit on {hardware(problem)}\nThe search ended before it found the fewest of them that conflict."
+        message = f"{names} do not fit on {hardware(problem)}\n"
+        message += "The search ended before it found the fewest of them that conflict."
     else:
         message = (
             f"no plan was found for {names} on {hardware(problem)}\n"

@@ -52,8 +52,9 @@ class Program:
         lp.a_matrix_.value_ = [value for _, terms, _ in self._rows for value in terms.values()]
 
         highs = highspy.Highs()
-        for option, setting in {"output_flag": False, "parallel": "off", "mip_max_nodes": most_nodes}.items():
-            highs.setOptionValue(option, setting)
+        highs.setOptionValue("output_flag", False)
+        highs.setOptionValue("parallel", "off")
+        highs.setOptionValue("mip_max_nodes", most_nodes)
         highs.passModel(lp)
         highs.run()
         status, iterations = highs.getModelStatus(), max(highs.getInfo().simplex_iteration_count, 0)

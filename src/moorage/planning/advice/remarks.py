@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from moorage.planning.layout import Layout, Placement
-from moorage.planning.menu import Menu
-from moorage.planning.pools import engine_on
+from moorage.planning.advice.wording import INSTALL_ADVICE, counted, listed, located, requests_in_words
+from moorage.planning.layouts.layout import Layout, Placement
+from moorage.planning.layouts.menu import Menu
+from moorage.planning.layouts.pools import engine_on
+from moorage.planning.layouts.wishes import WISH, service_at
+from moorage.planning.problem import Counts, Problem
 from moorage.planning.room import Device
 from moorage.planning.rules import judge_settings
-from moorage.planning.search import Counts, Problem
-from moorage.planning.wishes import WISH, service_at
-from moorage.planning.wording import INSTALL_ADVICE, counted, listed, located, requests_in_words
 from moorage.spec.engine_args import unmodelled_memory
 from moorage.spec.findings import Code, Finding, Fix, Location, Severity
 from moorage.spec.schema import nearest

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from moorage.planning.layout import Layout
-from moorage.planning.packing import Need
+from moorage.planning.layouts.layout import Layout
+from moorage.planning.packing.heuristic import Need
 from moorage.planning.room import Device, Room
 from moorage.spec.cluster import Card
 

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
-from moorage.planning.layout import Layout, Part, Placement
-from moorage.planning.packing import Arrangement, Effort, Need, Standby, Survive
-from moorage.planning.program import NoPlan, Program
+from moorage.planning.layouts.layout import Layout, Part, Placement
+from moorage.planning.packing.heuristic import Arrangement, Effort, Need, Standby
+from moorage.planning.packing.program import NoPlan, Program
+from moorage.planning.problem import Survive
 from moorage.planning.room import Device, Room
 
 MAX_VARIABLES = 12_000
@@ -152,16 +154,16 @@ def _limit_cards(program: Program, room: Room, running: Sequence[Slot], most_car
 
 
 def _read(slots: Sequence[Slot], ones: set[int], room: Room) -> Iterator[Placement]:
-    for slot, layout in ((slot, layout) for slot in slots for layout in slot.layouts if slot.chosen[layout] in ones):
-        devices: list[Device] = []
-        for part in dict.fromkeys(layout.parts):
-            for node in (node for node in layout.nodes if slot.on_node.get((layout, part, node)) in ones):
-                for card, count in Counter(part).items():
-                    on_cards = (
-                        (at for at in room.cards[node][card] if slot.on_card.get((layout, at)) in ones) if card else ()
+    for slot in slots:
+        for layout in (layout for layout, chosen in slot.chosen.items() if chosen in ones):
+            devices: list[Device] = []
+            for part, node in product(dict.fromkeys(layout.parts), layout.nodes):
+                if slot.on_node.get((layout, part, node)) in ones:
+                    cards = (device for card in dict.fromkeys(part) if card for device in room.cards[node][card])
+                    devices += [at for at in cards if slot.on_card.get((layout, at)) in ones] or [Device(node)] * len(
+                        part
                     )
-                    devices += on_cards if card else [Device(node)] * count
-        yield Placement(slot.model, layout, tuple(devices))
+            yield Placement(slot.model, layout, tuple(devices))
 
 
 def _holds(arrangement: Arrangement, room: Room) -> bool:

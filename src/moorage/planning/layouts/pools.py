@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from moorage.planning.layout import Part
+from moorage.planning.layouts.layout import Part, card_order
 from moorage.planning.room import Room
 from moorage.sizing.profiles import Engine, Profile, profile_for
 from moorage.spec.catalogue import matches
@@ -59,10 +59,6 @@ def pools_for(engine: str, gpu: tuple[str, ...], cluster: Cluster, room: Room) -
             stocks.setdefault(release, {})[node] = stock
     releases = sorted(stocks, key=lambda release: _BY_PREFERENCE.index(release[0]))
     return tuple(Pool(profile_for(*release), stocks[release]) for release in releases)
-
-
-def card_order(card: Card | None) -> tuple[int, str, float]:
-    return (card.total_bytes, card.name, card.compute_capability or 0) if card else (0, "", 0)
 
 
 def selections(stock: list[tuple[Part, int]], count: int) -> Iterator[tuple[Part, ...]]:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moorage.planning.refusals import BreaksRules, Refusal
-from moorage.planning.search import Problem
-from moorage.planning.wording import listed
+from moorage.planning.advice.refusals import BreaksRules, Refusal
+from moorage.planning.advice.wording import listed
+from moorage.planning.problem import Problem
 from moorage.sizing.shape import ModelShape
 from moorage.spec.cluster import Cluster
 from moorage.spec.config import ModelConfig
@@ -41,7 +41,8 @@ def patches(refusal: Refusal, problem: Problem) -> Iterator[list[Ladder]]:
     """For each kind of change, the ways to make it: to one model, or else to all that conflict."""
     for doses in (*map(_removing, _OURS_TO_CHOOSE), _fewer_requests, _shorter):
         yield _ladders(doses, refusal, problem)
-    yield from ([[remedy]] for remedy in _top_level(problem))
+    for remedy in _top_level(problem):
+        yield [[remedy]]
     for doses in (_fewer_replicas, _removing("dtype"), _setting("kv_cache_dtype", "fp8"), _quantized):
         yield _ladders(doses, refusal, problem)
     for finding in refusal.findings if isinstance(refusal, BreaksRules) else ():

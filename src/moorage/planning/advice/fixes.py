@@ -5,14 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from moorage.planning.advice.refusals import NoEngine, Refusal
+from moorage.planning.advice.remedies import Ladder, Remedy, last_resorts, patches, removals
+from moorage.planning.advice.upgrades import upgrades
+from moorage.planning.advice.wording import listed, word
 from moorage.planning.assembly import assemble
-from moorage.planning.packing import Effort
-from moorage.planning.refusals import NoEngine, Refusal
-from moorage.planning.remedies import Ladder, Remedy, last_resorts, patches, removals
-from moorage.planning.search import EFFORT, Problem, Search, Solution
-from moorage.planning.upgrades import upgrades
-from moorage.planning.wishes import AT_RISK, FLOOR
-from moorage.planning.wording import listed, word
+from moorage.planning.layouts.wishes import AT_RISK, FLOOR
+from moorage.planning.packing.heuristic import Effort
+from moorage.planning.packing.search import Search, Solution
+from moorage.planning.packing.settling import settle
+from moorage.planning.problem import Problem
 from moorage.spec.findings import Finding, Fix, Severity
 
 MOST_PATCHES = 4
@@ -21,7 +23,7 @@ MOST_MODELS_FIXED = 8
 
 def with_fixes(refusals: Sequence[Refusal], problem: Problem) -> list[Finding]:
     """With several refusals, each is fixed in the others' absence, and its patches then take in their first fixes."""
-    efforts = Effort(EFFORT), Effort(EFFORT)
+    efforts = Effort(), Effort()
     failing = {name for refusal in refusals for name in refusal.models}
     fixes = [
         _fixes(refusal, problem, failing - set(refusal.models), *efforts) if number < MOST_MODELS_FIXED else []
@@ -53,7 +55,7 @@ def _fixes(refusal: Refusal, whole: Problem, absent: set[str], effort: Effort, h
 
 def _patches(refusal: Refusal, problem: Problem, effort: Effort) -> list[Fix]:
     """Those that leave a margin come before those that only just fit."""
-    safe, risky = [], []
+    safe, risky = list[Remedy](), list[Remedy]()
     for ladders in patches(refusal, problem):
         if len(safe) < MOST_PATCHES:
             found = list(_first_of(ladders, problem, effort, safely=True))
@@ -90,7 +92,7 @@ def _fix(remedy: Remedy, problem: Problem, refusal: Refusal) -> Fix:
         is_safe = _fits(fixed, Effort(0), safely=True)
         return Fix(remedy.summary + ("" if is_safe else " (only just fits)"), remedy.patch)
     search, survive = Search(fixed), fixed.config.survive
-    solution = search.best(fixed.counts, survive)
+    solution = settle(search, fixed.counts, survive)
     plan = assemble(search, solution, fixed.counts, survive) if isinstance(solution, Solution) else None
     tokens = min((each.kv_cache_tokens for each in plan.replicas if each.model == name), default=0) if plan else 0
     if (

@@ -1,0 +1,42 @@
+"""Show where every model would go, or why it cannot and what to change."""
+
+import argparse
+from pathlib import Path
+
+from moorage.cli import options
+from moorage.cli.output import add_json_flag, answer
+from moorage.spec.findings import Code, InputError, Location, error
+from moorage.spec.plan import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_deployment_arguments(parser)
+    options.add_hardware_flags(parser)
+    options.add_engine_version_flag(parser)
+    parser.add_argument("--allow-partial", action="store_true", help="plan what fits, by priority")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the plan as one self-contained page")
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from moorage.app.planning import plan
+    from moorage.views.plan import plan_view
+
+    config, cluster = options.config_from(args), options.cluster_from(args)
+    if args.html and args.html.suffix.lower() in (".yaml", ".yml"):
+        message = f"--html would overwrite {args.html}" if args.html.exists() else f"{args.html} is no name for a page"
+        raise InputError(error(Code.INVALID_INPUT, message, "name the page to write: --html plan.html"))
+    result = plan(config, cluster, allow_partial=args.allow_partial, engine_version=args.engine_version)
+    if args.html:
+        _write_page(result, args.html)
+    return answer(result, lambda: plan_view(result), as_json=args.json)
+
+
+def _write_page(plan: Plan, path: Path) -> None:
+    from moorage.views.plan_page import plan_page
+
+    try:
+        path.write_text(plan_page(plan), encoding="utf-8")
+    except OSError as cause:
+        message = f"cannot write {path}: {cause.strerror}"
+        raise InputError(error(Code.INVALID_INPUT, message, location=Location(str(path)))) from cause

@@ -1,0 +1,1 @@
+"""What to tell the user: refusals, remarks and fixes."""

@@ -1,0 +1,1 @@
+"""Where all the replicas go."""

@@ -1,0 +1,27 @@
+"""A plan as one self-contained HTML page."""
+
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from moorage.spec.findings import Severity
+from moorage.spec.plan import Plan
+from moorage.views.findings import printable
+from moorage.views.plan_rows import HEADINGS, LEGEND, gibibytes, headline, model_rows, node_groups, parts_in
+
+
+def plan_page(plan: Plan) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"gib": gibibytes, "printable": printable}
+    template = environment.from_string(Path(__file__).with_name("plan.html").read_text(encoding="utf-8"))
+    groups = node_groups(plan)
+    return template.render(
+        verdict=plan.verdict,
+        headline=headline(plan),
+        findings=sorted(plan.findings, key=lambda finding: list(Severity).index(finding.severity)),
+        headings=HEADINGS,
+        models=model_rows(plan),
+        groups=groups,
+        largest=max((row.total_bytes for group in groups for row in group.rows), default=1),
+        legend={part: LEGEND.get(part, part) for part in parts_in(groups)},
+    )

@@ -1,0 +1,165 @@
+"""A plan as rows of words, with alike replicas, cards and nodes folded. The terminal and the page both show these."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple, TypeVar
+
+from moorage.spec.findings import Verdict
+from moorage.spec.plan import Plan, Replica, Usage
+from moorage.spec.units import GIB
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+MANY_CARDS = 64
+"""Beyond this, cards that are divided alike are folded even when their models differ."""
+MOST_NAMED = 4
+PARTS = ("weights", "cache", "overhead", "kept", "unavailable", "free")
+LEGEND = {"kept": "kept for later replicas"}
+HEADINGS = ("model", "replicas", "TP", "PP", "length", "share", "cache", "on")
+
+
+class Cell(NamedTuple):
+    text: str
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class CardRow:
+    cards: str
+    sizes: dict[str, int]
+    total_bytes: int
+    models: str
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    title: str
+    rows: tuple[CardRow, ...]
+
+
+def headline(plan: Plan) -> str:
+    if plan.verdict is Verdict.FAILS:
+        return "there is no plan"
+    models = len({each.model for each in (*plan.replicas, *plan.on_demand)}) + len(plan.routed)
+    cards = sum(len(node.gpus) for node in plan.cluster.nodes)
+    where = f"on {plan.gpus_used:,} of {_counted(cards, 'GPU')}" if cards else "in RAM"
+    engines = sorted({_engine(each) for each in (*plan.replicas, *plan.on_demand)})
+    if not engines:
+        return f"{_counted(models, 'model')}, with nothing to place"
+    return (
+        f"{_counted(models, 'model')}, {_counted(len(plan.replicas), 'replica')} {where}, with {' and '.join(engines)}"
+    )
+
+
+def _engine(replica: Replica) -> str:
+    return f"vLLM {replica.engine_version}" if replica.engine == "vllm" else "the built-in engine"
+
+
+def model_rows(plan: Plan) -> list[list[Cell]]:
+    """One row for each group of a model's replicas that differ only in where they are."""
+    rows = []
+    for replicas, running in ((plan.replicas, True), (plan.on_demand, False)):
+        for (name, *sizes), alike in _folded(replicas, lambda each: (Cell(each.model), *_sizes(each, plan))).items():
+            count, where = (str(len(alike)), _where(alike, plan)) if running else ("0", "on demand")
+            rows.append([name, Cell(count), *sizes, Cell(where)])
+    rows += [[Cell(name), *[Cell("-")] * (len(HEADINGS) - 2), Cell("its url")] for name in plan.routed]
+    return sorted(rows, key=lambda row: _naturally(row[0].text))
+
+
+def _sizes(replica: Replica, plan: Plan) -> list[Cell]:
+    given, share = plan.given.get(replica.model, frozenset()), replica.gpu_memory_utilization
+    keys = ("tensor_parallel_size", "pipeline_parallel_size", "max_model_len")
+    return [
+        *(Cell(f"{getattr(replica, key):,}", key not in given) for key in keys),
+        Cell(f"{share:g}", "gpu_memory_utilization" not in given) if share else Cell("-"),
+        Cell(f"{replica.kv_cache_tokens:,}" if replica.kv_cache_tokens else "-"),
+    ]
+
+
+def _where(replicas: Sequence[Replica], plan: Plan) -> str:
+    nodes = _folded((rank for replica in replicas for rank in replica.ranks), lambda rank: rank.node)
+    cards = {node: _ranges(rank.gpu for rank in ranks if rank.gpu is not None) for node, ranks in nodes.items()}
+    if len(plan.cluster.nodes) == 1:
+        return f"GPU {only}" if (only := cards[plan.cluster.nodes[0].name]) else "RAM"
+    alike = _folded(cards, lambda node: cards[node])
+    if len(alike) > 2:
+        return _names(list(nodes))
+    return ", ".join(f"{_names(names)}{f' GPU {indexes}' if indexes else ''}" for indexes, names in alike.items())
+
+
+def node_groups(plan: Plan) -> list[NodeGroup]:
+    by_name = len(plan.usage) <= MANY_CARDS
+
+    def look(usage: Usage) -> Hashable:
+        return usage.card, *_parts(usage).values(), _models([usage]) if by_name else ()
+
+    nodes = _folded(plan.usage, lambda usage: usage.node)
+    groups = []
+    for names in _folded(nodes, lambda node: tuple((each.gpu, look(each)) for each in nodes[node])).values():
+        kinds = _folded(nodes[names[0]], lambda usage: (usage.card, usage.total_bytes))
+        cards = ", ".join(
+            f"{f'{len(alike)} x ' if alike[0].gpu is not None else ''}{card} ({gibibytes(total)} GiB)"
+            for (card, total), alike in kinds.items()
+        )
+        rows = [
+            CardRow(
+                _ranges(each.gpu for each in alike if each.gpu is not None) or "RAM",
+                _parts(alike[0]),
+                alike[0].total_bytes,
+                _names(_models(alike)),
+            )
+            for alike in _folded((each for name in names for each in nodes[name]), look).values()
+        ]
+        each = f" ({len(names)} nodes), each" if len(names) > 1 else ""
+        groups.append(NodeGroup(f"{_names(names)}{each}: {cards}", tuple(row for row in rows if row.total_bytes)))
+    return [group for group in groups if group.rows]
+
+
+def parts_in(groups: Iterable[NodeGroup]) -> list[str]:
+    """The four that every plan has, and the others where they occur."""
+    present = {part for group in groups for row in group.rows for part, size in row.sizes.items() if size}
+    return [part for part in PARTS if part in present or part not in ("kept", "unavailable")]
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / GIB:,.1f}"
+
+
+def _parts(usage: Usage) -> dict[str, int]:
+    return {part: getattr(usage, f"{part}_bytes") for part in PARTS}
+
+
+def _models(usages: Iterable[Usage]) -> tuple[str, ...]:
+    return tuple(sorted({replica.model for usage in usages for replica in usage.replicas}, key=_naturally))
+
+
+def _folded(things: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for thing in things:
+        groups.setdefault(key(thing), []).append(thing)
+    return groups
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """0-3,6"""
+    runs = (
+        [number for _, number in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda at: at[1] - at[0])
+    )
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _names(names: Sequence[str]) -> str:
+    if len(names) <= MOST_NAMED:
+        return ", ".join(names)
+    return f"{', '.join(names[: MOST_NAMED - 1])} and {len(names) - MOST_NAMED + 1} more"
+
+
+def _naturally(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

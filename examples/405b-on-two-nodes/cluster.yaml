@@ -1,0 +1,6 @@
+nodes:
+- name: head
+  gpus: []
+- name: gpu
+  count: 2
+  gpus: 8 x H100

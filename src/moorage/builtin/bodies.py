@@ -11,9 +11,12 @@ MAX_CHOICES = 128
 MAX_INPUTS = 2048
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+_MAX_FIELDS = 256
 
 # Lists stop at their first bad entry, or a large body would make a far larger report.
 Tokens = Annotated[list[int], Field(fail_fast=True)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 # Fields that say who is asking or how to bill them, and do not bear on the answer.
@@ -31,6 +34,8 @@ class _Object(BaseModel):
     def _drop_what_asks_for_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > _MAX_FIELDS:
+            raise RequestError(f"An object in the body has {len(fields)} fields, more than any request needs.")
         return {name: value for name, value in fields.items() if value is not None and not cls._is_idle(name, value)}
 
     @classmethod
@@ -94,9 +99,7 @@ class GenerationBody(Body):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=1024
-    )
+    logit_bias: dict[TokenKey, Bias] = Field({}, max_length=1024, fail_fast=True)
     stop: list[Stop] = Field([], max_length=MAX_STOPS)
     stop_token_ids: Tokens = Field([], max_length=MAX_STOPS)
     include_stop_str_in_output: bool = False
@@ -174,11 +177,10 @@ class EmbeddingBody(Body):
 
 def _refusal(error: ValidationError) -> RequestError:
     first = error.errors(include_input=False, include_url=False)[0]
-    field = str(first["loc"][0])[:100]
+    field = str(first["loc"][0])
+    path = ".".join(map(str, first["loc"]))[:100]
     if first["type"] == "extra_forbidden":
-        path = ".".join(map(str, first["loc"]))[:100]
         return RequestError(f"The built-in engine does not support {path}.", param=path, code="unsupported_parameter")
     if field in ("prompt", "input") and first["type"].endswith("_type"):
         return RequestError(f"{field} must be a text, a list of token ids, or a list of either.", param=field)
-    path = ".".join(map(str, first["loc"]))[:100]
     return RequestError(f"Invalid {path}: {first['msg']}.", param=path)

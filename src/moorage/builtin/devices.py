@@ -18,10 +18,10 @@ COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 def claim_device(settings: Settings, rank: Rank) -> torch.device:
     device = _claim_card(settings, rank) if settings.device == "cuda" else torch.device("cpu")
-    if rank.rendezvous:
+    if rank.count > 1:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=dist.FileStore(str(rank.rendezvous / "store"), rank.count),
+            init_method=f"file:///proc/self/fd/{rank.rendezvous}",
             rank=rank.index,
             world_size=rank.count,
             timeout=COLLECTIVE_TIMEOUT,
@@ -39,6 +39,8 @@ def _claim_card(settings: Settings, rank: Rank) -> torch.device:
         )
     device = torch.device("cuda", rank.index)
     torch.cuda.set_device(device)
+    # cuDNN plans its attention anew for every shape, and here the shapes change at every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     total = torch.cuda.mem_get_info(device)[1]
     # Past its budget this engine fails, rather than a neighbour on the same card.
     torch.cuda.set_per_process_memory_fraction(min(1.0, settings.memory_bytes / total), device)
@@ -47,7 +49,9 @@ def _claim_card(settings: Settings, rank: Rank) -> torch.device:
 
 def check_room(settings: Settings, cache_bytes: int) -> None:
     """With the weights loaded, refuse a cache that the budget cannot hold. Nothing else would, on a CPU."""
-    held = torch.cuda.memory_allocated() if settings.device == "cuda" else psutil.Process().memory_info().rss
+    process = psutil.Process().memory_info()
+    # Mapped files are left out: the kernel can drop their pages, and other processes share the libraries.
+    held = torch.cuda.memory_allocated() if settings.device == "cuda" else process.rss - process.shared
     if held + cache_bytes > settings.memory_bytes:
         raise StartupError(
             f"out of memory: the model holds {held // MIB:,} MiB and its cache needs {cache_bytes // MIB:,} MiB, "

@@ -34,11 +34,14 @@ def exit_now(cause: str | None = None) -> NoReturn:
     An orderly exit would wait for threads that may be deep in a forward pass, or waiting on a dead rank.
     """
     _exiting.acquire()
-    sys.stderr.flush()
     try:
-        if cause is not None:
-            print(ERROR_PREFIX + " ".join(cause.split()))
         sys.stdout.flush()
+        if cause is not None:
+            # Other threads are silenced first, or their own complaints could come after this line.
+            log, silence = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+            os.dup2(silence, 1)
+            os.dup2(silence, 2)
+            os.write(log, f"{ERROR_PREFIX}{' '.join(cause.split())}\n".encode(errors="replace"))
     finally:
         os._exit(0 if cause is None else 1)
 

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import threading
 from collections.abc import AsyncGenerator, Sequence
-from functools import partial
 
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
@@ -29,7 +28,11 @@ class Generator:
         self._generated_tokens = 0
 
     def start(self) -> None:
-        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, self._receive)
+        loop = asyncio.get_running_loop()
+
+        def deliver(outputs: list[GenerationOutput]) -> None:
+            loop.call_soon_threadsafe(self._receive, outputs)
+
         threading.Thread(target=self._batcher.run, args=(deliver,), name="generation", daemon=True).start()
 
     def load(self) -> Load:
@@ -89,7 +92,11 @@ class Generator:
                 continue
             self._prompt_tokens += 0 if choice.tokens else len(choice.prompt)
             self._generated_tokens += 1
-            text = choice.add(output.generated_tokens[-1])
+            try:
+                text = choice.add(output.generated_tokens[-1])
+            except (LookupError, ValueError) as error:  # a model may have more tokens than its tokenizer knows
+                inbox.put_nowait(RequestError(f"The tokenizer cannot decode the answer: {error}", status=500))
+                continue
             if text or choice.finish_reason:
                 inbox.put_nowait((choice, text, choice.finish_reason))
             if choice.finish_reason:

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 
 from moorage.builtin.errors import StartupError, first_line
 from moorage.builtin.requests import GenerationDefaults

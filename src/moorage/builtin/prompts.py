@@ -85,6 +85,6 @@ class Prompts:
     def _for_template(self, message: Message) -> dict[str, str]:
         # OpenAI's newer name for the system role, which few templates know.
         is_system = message.role == "developer" and "developer" not in str(self._tokenizer.chat_template)
-        fields = {"role": "system" if is_system else message.role}
+        fields: dict[str, str] = {"role": "system" if is_system else message.role}
         fields["content"] = "\n".join(part.text for part in message.content)
         return fields if message.name is None else fields | {"name": message.name}

@@ -4,11 +4,9 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from moorage.builtin.errors import ERROR_PREFIX, exit_now
 
@@ -20,7 +18,7 @@ _RENDEZVOUS = "MOORAGE_BUILTIN_RENDEZVOUS"
 class Rank:
     index: int = 0
     count: int = 1
-    rendezvous: Path | None = None  # a private folder, so that ranks meet without opening a port
+    rendezvous: int | None = None  # a file in memory, where ranks meet without a port and leave nothing behind
 
     @staticmethod
     def is_leader() -> bool:
@@ -38,21 +36,23 @@ def join_ranks(count: int) -> Rank:
         return Rank()
     if not Rank.is_leader():
         _follow_leader()
-        return Rank(int(os.environ[_RANK]), count, Path(os.environ[_RENDEZVOUS]))
+        return Rank(int(os.environ[_RANK]), count, int(os.environ[_RENDEZVOUS]))
 
-    rendezvous = tempfile.mkdtemp(prefix="moorage-ranks-")
+    rendezvous = os.memfd_create("rendezvous")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // count)))
     for index in range(1, count):
         follower = subprocess.Popen(
             [sys.executable, "-m", "moorage.builtin", *sys.argv[1:]],
-            env=os.environ | {_RANK: str(index), "LOCAL_RANK": str(index), _RENDEZVOUS: rendezvous},
+            env=os.environ | {_RANK: str(index), "LOCAL_RANK": str(index), _RENDEZVOUS: str(rendezvous)},
+            pass_fds=[rendezvous],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             errors="replace",
         )
         threading.Thread(target=_watch_follower, args=(index, follower), daemon=True).start()
-    return Rank(0, count, Path(rendezvous))
+    return Rank(0, count, rendezvous)
 
 
 def _follow_leader() -> None:
@@ -72,7 +72,7 @@ def _watch_follower(index: int, follower: subprocess.Popen[str]) -> None:
     for line in follower.stdout or ():
         if line.startswith(ERROR_PREFIX):
             exit_now(f"rank {index}: {line.removeprefix(ERROR_PREFIX)}")
-        print(line, end="", flush=True)
+        print(f"rank {index}: {line}", end="", flush=True)
     status = follower.wait()
     how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     exit_now(f"rank {index} {how}; if nothing above says why, the machine may be out of memory")

@@ -1,8 +1,8 @@
 """From settings to a running engine."""
 
+import gc
 import logging
 import os
-import shutil
 import socket
 from typing import NoReturn
 
@@ -41,9 +41,7 @@ def run(settings: Settings, rank: Rank, listener: socket.socket | None) -> None:
         if not is_out_of_memory(error):
             raise
         raise StartupError(f"out of memory while starting ({first_line(error)}); {_LESS_MEMORY}") from error
-    finally:
-        if rank.rendezvous and rank.index == 0:
-            shutil.rmtree(rank.rendezvous, ignore_errors=True)
+    gc.freeze()  # or each full collection would walk the whole of torch, and pause every stream
     uvloop.run(serve(service, listener, os.environ.get("MOORAGE_ENGINE_KEY")))
 
 

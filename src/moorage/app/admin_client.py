@@ -1,0 +1,126 @@
+"""The client of a running server's admin routes."""
+
+import http.client
+import json
+import socket
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import SplitResult, urlencode, urlsplit
+
+from moorage.gateway.access import is_loopback, secret_from
+from moorage.gateway.token_file import ADMIN_TOKEN_VARIABLE, token_path
+from moorage.runtime.journal import LogLine
+from moorage.spec.findings import CannotRunError, Code, InputError, error
+from moorage.spec.status import Status
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+TIMEOUT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class LogPage:
+    lines: list[LogLine]
+    last: int
+    """What to give as `after`, to get only newer lines."""
+
+
+class AdminClient:
+    """It uses no proxy and follows no redirect, so the token goes only where the user pointed."""
+
+    def __init__(self, url: str = DEFAULT_URL) -> None:
+        self._parts = _parse(url)
+        self.url = self._parts.geturl()
+        self._host = self._parts.hostname or ""
+        self._port = self._parts.port or (443 if self._parts.scheme == "https" else 80)
+
+    def status(self) -> Status:
+        return Status.from_dict(self._ask("GET", "status"))
+
+    def logs(self, model: str, *, lines: int | None = None, after: int = 0) -> LogPage:
+        query = {"model": model, "after": after} | ({} if lines is None else {"lines": lines})
+        page = self._ask("GET", f"logs?{urlencode(query, errors='replace')}")
+        return LogPage([LogLine(**line) for line in page["lines"]], page["last"] or after)
+
+    def apply(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Waits for the outcome, however long the models take to start."""
+        return self._ask("POST", "apply", json.dumps(request), timeout=None)
+
+    def _ask(
+        self, method: str, route: str, body: str | None = None, timeout: float | None = TIMEOUT_SECONDS
+    ) -> dict[str, Any]:
+        token = self._token()
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+        kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
+        connection = kind(self._host, self._port, timeout=TIMEOUT_SECONDS)
+        try:
+            connection.connect()
+            connection.sock.settimeout(timeout)
+            connection.request(method, f"{self._parts.path}/admin/v1/{route}", body, headers)
+            response = connection.getresponse()
+            content = response.read()
+        except (OSError, http.client.HTTPException) as cause:
+            reason = (getattr(cause, "strerror", None) or str(cause) or "it hung up").lower()
+            fixes = ("start one with `moorage serve`", "give its address with --url")
+            message = f"no server answers at {self.url}: {reason}"
+            raise CannotRunError(error(Code.SERVER_UNREACHABLE, message, *fixes)) from cause
+        finally:
+            connection.close()
+        return self._read(response, content, had_token=token is not None)
+
+    def _read(self, response: http.client.HTTPResponse, content: bytes, *, had_token: bool) -> dict[str, Any]:
+        try:
+            answer: dict[str, Any] = json.loads(content)
+            refusal = None if response.status == 200 else (answer["error"]["code"], answer["error"]["message"])
+            is_ours = refusal or "findings" in answer or "lines" in answer
+        except (ValueError, LookupError, TypeError):
+            is_ours = False
+        if not is_ours or (refusal and refusal[0] == "unknown_route"):
+            message = f"what answers at {self.url} is not a Moorage server (HTTP {response.status})"
+            raise CannotRunError(error(Code.SERVER_UNREACHABLE, message, "give the server's address with --url"))
+        if refusal is None:
+            return answer
+        if response.status in (401, 403):
+            problem = "refused the admin token" if had_token else "needs the admin token"
+            fixes = (
+                "run this on the server's machine, as its user",
+                f"set {ADMIN_TOKEN_VARIABLE} to the server's token",
+            )
+            raise CannotRunError(error(Code.SERVER_UNREACHABLE, f"the server at {self.url} {problem}", *fixes))
+        if response.status >= 500:
+            raise CannotRunError(error(Code.SERVER_UNREACHABLE, refusal[1]))
+        code = Code.MODEL_NOT_FOUND if refusal[0] == "model_not_found" else Code.INVALID_INPUT
+        raise InputError(error(code, refusal[1]))
+
+    def _token(self) -> str | None:
+        """Read for each request, since a server that restarts makes a new one."""
+        if token := secret_from(ADMIN_TOKEN_VARIABLE):
+            return token
+        if not _is_this_machine(self._host):
+            return None
+        try:
+            return token_path(self._port).read_text().strip()
+        except OSError:
+            return None
+
+
+def _parse(url: str) -> SplitResult:
+    text = url.strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        is_plain = text.isascii() and text.isprintable() and " " not in text and "@" not in parts.netloc
+        is_valid = is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise InputError(error(Code.INVALID_INPUT, f"--url must be an address such as {DEFAULT_URL}"))
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/v1"), query="", fragment="")
+
+
+def _is_this_machine(host: str) -> bool:
+    """No name is looked up: what it points to could change before the request is sent."""
+    if is_loopback(host) or host in ("0.0.0.0", "::", socket.gethostname().lower()):
+        return True
+    import psutil
+
+    return any(entry.address == host for entries in psutil.net_if_addrs().values() for entry in entries)

@@ -1,0 +1,70 @@
+"""The connections to engines, and what is open on each."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import aiohttp
+from yarl import URL
+
+from moorage.runtime.routes import Endpoint
+
+CONNECT_SECONDS = 5
+KEEP_ALIVE_SECONDS = 3
+"""vLLM closes an idle connection after 5, and a request sent at that moment would be lost."""
+
+
+@dataclass
+class Link:
+    """An endpoint that has requests open."""
+
+    heard_at: float
+    """When it last sent anything, or went from idle to busy."""
+    deadlines: set[asyncio.Timeout] = field(default_factory=set)
+
+
+class Engines:
+    def __init__(self) -> None:
+        self._links: dict[Endpoint, Link] = {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "moorage"},
+            read_bufsize=2**14,  # What is read ahead of a slow client.
+        )
+
+    def post(
+        self, endpoint: Endpoint, path: str, body: bytes, headers: Mapping[str, str]
+    ) -> Awaitable[aiohttp.ClientResponse]:
+        if endpoint.key:
+            headers = {**headers, "Authorization": f"Bearer {endpoint.key}"}
+        return self._session.post(_url_of(endpoint.url, path), data=body, headers=headers, allow_redirects=False)
+
+    def watch(self, endpoint: Endpoint, deadline: asyncio.Timeout, now: float) -> Link:
+        """The deadline passes if the endpoint is lost: a frozen engine sends no reset."""
+        link = self._links.get(endpoint) or self._links.setdefault(endpoint, Link(now))
+        link.deadlines.add(deadline)
+        if endpoint.lost:
+            self.abort_lost()
+        return link
+
+    def unwatch(self, endpoint: Endpoint, link: Link, deadline: asyncio.Timeout) -> None:
+        link.deadlines.discard(deadline)
+        if not link.deadlines:
+            del self._links[endpoint]
+
+    def abort_lost(self) -> None:
+        for endpoint, link in self._links.items():
+            for deadline in link.deadlines if endpoint.lost else ():
+                if deadline.when() is None:
+                    deadline.reschedule(0)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+@lru_cache(maxsize=4096)
+def _url_of(base: str, path: str) -> URL:
+    return URL(base + path.removeprefix("/v1") if path.startswith("/v1/") else base.removesuffix("/v1") + path)

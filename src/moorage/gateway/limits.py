@@ -1,0 +1,19 @@
+"""What the gateway refuses. Each limit is stated in docs/gateway.md."""
+
+from moorage.spec.units import GIB, KIB, MIB
+
+MAX_BODY_BYTES = 64 * MIB
+MAX_HELD_BYTES = 1 * GIB
+"""All the bodies of open requests together."""
+SMALL_BODY_BYTES = 64 * KIB
+MAX_DEPTH = 64
+MAX_VALUES = 2_000_000
+"""Room for a prompt of a million token ids. Parsed, a value takes far more memory than its text."""
+MAX_QUEUED = 1024
+"""For each model."""
+
+IDLE_SECONDS = 75
+"""From a connection's start or last answer to the end of the next headers. Load balancers wait 60."""
+BODY_SECONDS = 300
+STALLED_SECONDS = 120
+"""How long a client may leave its answer unread."""

@@ -1,0 +1,126 @@
+"""The gateway: its routes, and its life from start to close."""
+
+import logging
+import socket
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from moorage.gateway import limits
+from moorage.gateway.access import Access
+from moorage.gateway.admin import Admin, Operator
+from moorage.gateway.bodies import BodyReader
+from moorage.gateway.dispatch import Dispatcher, shutting_down
+from moorage.gateway.engines import Engines
+from moorage.gateway.errors import json_response, try_later
+from moorage.gateway.exchange import Exchange
+from moorage.gateway.front import Door, Front
+from moorage.gateway.guard import Needs
+from moorage.gateway.inference import MODELS, Inference
+from moorage.gateway.listener import BACKLOG, listen
+from moorage.gateway.paths import INFERENCE_PATHS
+from moorage.gateway.token_file import ADMIN_TOKEN_VARIABLE, token_path, write_token
+from moorage.runtime.journal import Journal
+from moorage.runtime.routes import Routes
+from moorage.spec.findings import Finding, InputError
+
+__all__ = ["Gateway", "Operator", "listen"]
+
+CLOSING_SECONDS = 0.5
+"""Whoever closes the gateway has already waited for its requests."""
+
+
+class Gateway:
+    def __init__(
+        self, routes: Routes, journal: Journal, operator: Operator, access: Access, *, access_log: Path | None = None
+    ) -> None:
+        self._routes, self._journal, self._access = routes, journal, access
+        self._bodies = BodyReader()
+        self._dispatcher = Dispatcher(routes, operator.wake)
+        self._admin = Admin(routes, journal, operator, self._bodies)
+        self._on_close = AsyncExitStack()
+        self.doors: dict[str, Door] = {}
+
+    async def start(self, sock: socket.socket) -> None:
+        engines = Engines()
+        self._on_close.push_async_callback(engines.close)
+        self._on_close.push_async_callback(self._admin.close)
+        for listener in (engines.abort_lost, self._dispatcher.reconsider):
+            self._routes.listeners.append(listener)
+            self._on_close.callback(self._routes.listeners.remove, listener)
+        self.doors = self._doors(Inference(self._routes, self._bodies, self._dispatcher, engines))
+        front = Front(self.doors, self._access, [self._bodies.release])
+        # Cancelling the handler of a client that left is what closes its request to the engine.
+        server = web.Server(
+            front.handle,
+            handler_cancellation=True,
+            keepalive_timeout=limits.IDLE_SECONDS,
+            auto_decompress=False,
+            access_log=None,
+            logger=_protocol_logger(),
+        )
+        self._keep_token(sock.getsockname()[1])
+        runner = web.ServerRunner(server, shutdown_timeout=CLOSING_SECONDS)
+        await runner.setup()
+        self._on_close.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, sock, backlog=BACKLOG).start()
+
+    def stop_admitting(self) -> None:
+        self._dispatcher.admitting = False
+        self._dispatcher.reconsider()
+
+    def reload_keys(self) -> tuple[Finding, ...]:
+        """Returns what is wrong with the key file, if anything, and then the old keys stay."""
+        try:
+            self._access.reload()
+        except InputError as invalid:
+            return invalid.findings
+        return ()
+
+    async def close(self) -> None:
+        self.stop_admitting()
+        await self._on_close.aclose()
+
+    def _doors(self, inference: Inference) -> dict[str, Door]:
+        return {
+            "/health": Door("GET", Needs.NOTHING, self._health),
+            "/ready": Door("GET", Needs.NOTHING, self._ready),
+            MODELS: Door("GET", Needs.KEY, inference.list_models),
+            f"{MODELS}/*": Door("GET", Needs.KEY, inference.get_model),
+            **dict.fromkeys(INFERENCE_PATHS, Door("POST", Needs.KEY, inference.forward)),
+            "/admin/v1/status": Door("GET", Needs.ADMIN_TOKEN, self._admin.status),
+            "/admin/v1/logs": Door("GET", Needs.ADMIN_TOKEN, self._admin.logs),
+            "/admin/v1/apply": Door("POST", Needs.ADMIN_TOKEN, self._admin.apply),
+        }
+
+    async def _health(self, exchange: Exchange) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _ready(self, exchange: Exchange) -> web.Response:
+        """Open to anyone, so it names no model."""
+        if not self._dispatcher.admitting:
+            return shutting_down().response()
+        if self._routes.missing() or not self._routes.models:
+            return try_later(503, "not_ready", "Not every model is up. `moorage status` says why.").response()
+        return json_response({"status": "ready"})
+
+    def _keep_token(self, port: int) -> None:
+        if not self._access.token_is_generated:
+            return
+        path = token_path(port)
+        try:
+            write_token(path, self._access.admin_token)
+        except OSError as cause:
+            advice = f"set {ADMIN_TOKEN_VARIABLE} to use status, logs, apply and the dashboard"
+            self._journal.record("gateway", f"cannot keep the admin token in {path} ({cause.strerror}); {advice}")
+        else:
+            self._on_close.callback(path.unlink, missing_ok=True)
+
+
+def _protocol_logger() -> logging.Logger:
+    """aiohttp would log each malformed request with the line at fault, which may hold a key."""
+    logger = logging.getLogger(f"{__name__}.protocol")
+    logger.filters = [lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))]
+    return logger

@@ -1,0 +1,21 @@
+"""Where a server leaves the admin token that it made, for this user's commands on this machine."""
+
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+ADMIN_TOKEN_VARIABLE = "MOORAGE_ADMIN_TOKEN"
+
+
+def token_path(port: int) -> Path:
+    """The machine is in the name because the nodes of a cluster often share their home folders."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111 (never raises)
+    return state / "moorage" / f"admin-token-{socket.gethostname()}-{port}"
+
+
+def write_token(path: Path, token: str) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:  # Born with mode 0600.
+        file.write(token + "\n")
+    Path(file.name).replace(path)

@@ -1,0 +1,61 @@
+"""A running server, for a terminal."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from moorage.spec.status import ReplicaStatus, State, Status
+from moorage.views.findings import findings_view, printable
+
+_STATE_STYLES = {State.READY: "green", State.FAILED: "bold red", State.DRAINING: "dim"}
+
+
+def status_view(status: Status) -> RenderableType:
+    sections = [_models(status)]
+    if status.replicas:
+        sections.append(_replicas(status))
+    if status.findings:
+        sections.append(findings_view(status.findings))
+    return Group(*[part for section in sections for part in (Text(), section)][1:])
+
+
+def table(*headings: str, numbers: tuple[str, ...] = ()) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        grid.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
+    return grid
+
+
+def _models(status: Status) -> RenderableType:
+    grid = table("model", "ready", "ongoing", "queued", numbers=("ready", "ongoing", "queued"))
+    for model in status.models:
+        ready = Text(f"{model.ready}/{model.wanted}", "green" if model.ready >= model.wanted else "yellow")
+        grid.add_row(Text(printable(model.name), "bold"), ready, f"{model.ongoing:,}", f"{model.queued:,}")
+    return grid
+
+
+def _replicas(status: Status) -> RenderableType:
+    numbers = ("restarts", "cache planned", "measured")
+    grid = table("replica", "state", "engine", "where", *numbers, numbers=numbers)
+    reasons = []
+    for replica in status.replicas:
+        name, planned = printable(f"{replica.model}/{replica.index}"), replica.planned
+        grid.add_row(
+            Text(name, "bold"),
+            Text(replica.state, _STATE_STYLES.get(replica.state, "yellow")),
+            planned.engine if planned else "-",
+            Text(printable(_where(replica))),
+            str(replica.restarts),
+            f"{planned.kv_cache_tokens:,}" if planned else "-",
+            f"{replica.measured_kv_cache_tokens:,}" if replica.measured_kv_cache_tokens else "-",
+        )
+        if replica.reason:
+            reasons.append(Text.assemble((f"{name}: ", "bold"), printable(replica.reason)))
+    return Group(grid, *([Text(), *reasons] if reasons else []))
+
+
+def _where(replica: ReplicaStatus) -> str:
+    cards: dict[str, list[str]] = {}
+    for rank in replica.planned.ranks if replica.planned else ():
+        cards.setdefault(rank.node, []).extend([] if rank.gpu is None else [str(rank.gpu)])
+    return ", ".join(f"{node} gpu {','.join(gpus)}" if gpus else node for node, gpus in cards.items()) or "-"

@@ -1,0 +1,129 @@
+"""`moorage status`, `moorage logs` and the client behind them."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+
+import pytest
+from gateway.rig import until
+from gateway.statuses import busy_cluster
+
+from moorage.app.admin_client import AdminClient
+from moorage.cli.main import main
+from moorage.gateway.server import listen
+from moorage.gateway.token_file import token_path, write_token
+from moorage.spec.findings import CannotRunError, Code
+
+
+async def moorage(capsys, *words):
+    code = await asyncio.to_thread(main, words)
+    printed = capsys.readouterr()
+    return code, printed.out + printed.err
+
+
+async def in_a_process(*words, **options):
+    script = "from moorage.cli.main import main; raise SystemExit(main())"
+    return await asyncio.create_subprocess_exec(sys.executable, "-c", script, *words, **options)
+
+
+async def test_status_shows_the_planned_cache_beside_the_measured(rig, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    await rig.start()
+    rig.reported = busy_cluster()
+    code, text = await moorage(capsys, "status", "--url", rig.url)
+    row = next(line for line in text.splitlines() if line.startswith("chat/0"))
+    assert row.split() == ["chat/0", "ready", "vllm", "big-0", "gpu", "0,1", "0", "262,144", "268,304"]
+    assert "coder/1: its engine was killed" in text
+    assert code == 0
+
+
+async def test_status_as_json_is_the_servers_own(rig, capsys):
+    await rig.start()
+    rig.reported = busy_cluster()
+    _, text = await moorage(capsys, "status", "--json", "--url", f"localhost:{rig.port}/v1/")
+    assert json.loads(text) == json.loads(json.dumps(rig.reported.to_dict()))
+
+
+async def test_logs_prints_the_last_lines_as_plain_text(rig, capsys):
+    await rig.start(aliases="gpt-4o")
+    rig.journal.add_lines("chat", "chat/0", "big-0", ["one", "two", "\x1b[2Jthree"])
+    code, text = await moorage(capsys, "logs", "gpt-4o", "--lines", "2", "--url", rig.url)
+    assert (code, text) == (0, "chat/0 big-0 | two\nchat/0 big-0 | \\x1b[2Jthree\n")
+
+
+async def test_logs_follow_prints_each_new_line_once(rig):
+    await rig.start()
+    rig.journal.add_lines("chat", "chat/0", "big-0", ["old", "recent"])
+    process = await in_a_process("logs", "chat", "-f", "-n", "1", "--url", rig.url, stdout=asyncio.subprocess.PIPE)
+    first = await process.stdout.readline()
+    rig.journal.add_lines("chat", "chat/0", "big-0", ["new"])
+    second = await process.stdout.readline()
+    os.kill(process.pid, signal.SIGINT)
+    assert (first, second, await process.stdout.read()) == (b"chat/0 big-0 | recent\n", b"chat/0 big-0 | new\n", b"")
+    assert await process.wait() == 130
+
+
+async def test_logs_of_a_mistyped_model_suggests_the_nearest(rig, capsys):
+    await rig.start()
+    code, text = await moorage(capsys, "logs", "chta", "--url", rig.url)
+    assert code == 2 and "did you mean chat?" in text
+
+
+async def test_a_refused_token_is_a_finding(rig, capsys, monkeypatch):
+    await rig.start()
+    monkeypatch.setenv("MOORAGE_ADMIN_TOKEN", "stale")
+    code, text = await moorage(capsys, "status", "--url", rig.url)
+    assert code == 1 and "refused the admin token" in text and "stale" not in text
+
+
+async def test_a_refused_connection_is_a_finding(rig, capsys):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        code, text = await moorage(capsys, "status", "--json", "--url", f"127.0.0.1:{unheard.getsockname()[1]}")
+    assert (code, json.loads(text)["findings"][0]["code"]) == (1, "server-unreachable")
+
+
+@pytest.mark.parametrize("url", ["", "ftp://x", "http://x:port", "http://a b", "http://[::1", "http://me:pw@x", "a..b"])
+async def test_a_malformed_url_is_bad_input(rig, capsys, url):
+    code, text = await moorage(capsys, "status", "--url", url)
+    assert code == 2 and "--url must be an address" in text
+
+
+async def test_the_token_file_is_private_and_goes_with_the_server(rig):
+    await rig.start()
+    path = token_path(rig.port)
+    assert (path.read_text().strip(), path.stat().st_mode & 0o777) == (rig.token, 0o600)
+    await rig.gateway.close()
+    assert not path.exists()
+
+
+async def test_a_stored_token_is_for_this_machine_only(rig):
+    write_token(token_path(8000), "secret")
+    assert AdminClient("localhost:8000")._token() == "secret"
+    assert AdminClient("elsewhere.invalid:8000")._token() is None
+
+
+async def test_apply_passes_its_request_through(rig):
+    await rig.start()
+    rig.apply_gate.set()
+    assert await asyncio.to_thread(AdminClient(rig.url).apply, {"é": 1}) == {"verdict": "runs", "findings": []}
+    assert rig.applied == [{"é": 1}]
+
+
+async def test_apply_goes_on_when_its_client_leaves(rig):
+    await rig.start()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(rig.ask("POST", "/admin/v1/apply", key=rig.token, json={"a": 1}), 0.2)
+    await asyncio.sleep(0.05)
+    rig.apply_gate.set()
+    await until(lambda: rig.applied == [{"a": 1}])
+
+
+def test_a_busy_port_is_a_finding_with_the_way_out():
+    with listen("127.0.0.1", 0) as taken, pytest.raises(CannotRunError) as refusal:
+        listen("127.0.0.1", taken.getsockname()[1])
+    [finding] = refusal.value.findings
+    assert finding.code is Code.PORT_UNAVAILABLE and "--port" in finding.fixes[0].summary

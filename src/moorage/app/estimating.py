@@ -1,0 +1,60 @@
+"""Estimating: one model's memory on one kind of card."""
+
+from dataclasses import replace
+from importlib import metadata
+from typing import Any
+
+from moorage.planning.rules import judge_settings
+from moorage.runtime.installed import installed_engines
+from moorage.sizing.estimate import Estimate, make_estimate
+from moorage.sizing.hub import read_model
+from moorage.sizing.profiles import Profile, profile_for
+from moorage.sizing.settings import settings_for
+from moorage.spec.catalogue import find_card
+from moorage.spec.cluster import Card
+from moorage.spec.config import Config
+from moorage.spec.config_file import load_config
+from moorage.spec.findings import Code, InputError, Location, error
+from moorage.spec.units import MIB, parse_size
+
+
+def estimate(
+    model: str, gpu: str, *, gpu_memory: int | str | None = None, engine_version: str | None = None, **settings: Any
+) -> Estimate:
+    """How the engine would lay out `model` on cards called `gpu`. `settings` are a model's keys in moorage.yaml.
+
+    `gpu_memory` is the card's total as torch reports it, in bytes or as text such as `79.2GiB`.
+    A model that cannot run is an estimate whose verdict is `fails`; input that cannot be read raises `InputError`.
+    """
+    config = load_config({"models": {model: {"model": model, **settings}}})
+    [(name, entry)] = config.models.items()
+    card, profile = _card(gpu, gpu_memory), _profile(config, entry.engine, engine_version)
+    try:
+        shape = read_model(entry)
+    except InputError as unreadable:
+        raise InputError(*(replace(finding, model=name) for finding in unreadable.findings)) from None
+    chosen = settings_for(entry, shape, profile, card)
+    found = make_estimate(name, entry, shape, profile, chosen, card)
+    return replace(found, findings=(*judge_settings(name, shape, profile, chosen, card), *found.findings))
+
+
+def _card(name: str, memory: int | str | None) -> Card:
+    try:
+        total = None if memory is None else parse_size(f"{memory}B" if isinstance(memory, int) else memory)
+        if total is not None and total < MIB:
+            raise ValueError("a card has at least 1MiB")
+    except ValueError as cause:
+        raise InputError(
+            error(Code.INVALID_INPUT, f"gpu_memory: {cause}", location=Location(path="gpu_memory"))
+        ) from None
+    try:
+        return find_card(name, total_bytes=total)
+    except ValueError as cause:
+        advice = "--gpu-memory gives any card's total, as torch reports it"
+        raise InputError(error(Code.UNKNOWN_CARD, str(cause), advice, location=Location(path="gpu"))) from None
+
+
+def _profile(config: Config, engine: str, version: str | None) -> Profile:
+    if engine == "builtin":
+        return profile_for("builtin", metadata.version("moorage"))
+    return profile_for("vllm", version or installed_engines(config).get("vllm"))

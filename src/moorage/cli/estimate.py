@@ -1,0 +1,34 @@
+"""Show one model's memory on one kind of card."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from moorage.cli.options import add_engine_version_flag, add_model_flags, model_settings
+from moorage.cli.output import add_json_flag, answer
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    parser.add_argument("--gpu", required=True, metavar="CARD", help="such as H100, A100-80GB or 'RTX 4090'")
+    parser.add_argument("--gpu-memory", metavar="SIZE", help="the card's total as torch reports it, such as 79.2GiB")
+    add_engine_version_flag(parser)
+    add_json_flag(parser)
+    add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from moorage.app.estimating import estimate
+
+    found = estimate(
+        args.model, args.gpu, gpu_memory=args.gpu_memory, engine_version=args.engine_version, **model_settings(args)
+    )
+
+    def view() -> "RenderableType":
+        from moorage.views.estimate import estimate_view
+
+        return estimate_view(found)
+
+    return answer(found, view, as_json=args.json)

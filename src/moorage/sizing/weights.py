@@ -1,0 +1,133 @@
+"""The bytes of weights that one rank holds."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from moorage.sizing.profiles import Profile
+from moorage.sizing.quantization import EXPERTS_ONLY, MXFP4, NF4, NF4_NESTED, WHILE_LOADING, Packing
+from moorage.sizing.settings import Settings
+from moorage.sizing.shape import Attention, Layer, ModelShape, Split, Tensor
+from moorage.spec.cluster import Card
+from moorage.spec.units import MIB
+
+VOCABULARY_PADDING = 64
+_FUSED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+"""vLLM holds each of these in one tensor with another."""
+
+
+def divide_up(size: int, parts: int) -> int:
+    return -(-size // parts)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return divide_up(size, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The few settings that weights depend on."""
+
+    vllm: bool
+    ranks: int
+    expert_parallel: bool
+    value_bytes: int
+    quantization: str | None
+    generates: bool
+    expands_nested_scales: bool
+    on_gpu: bool
+    capability: float | None
+
+    @classmethod
+    def of(cls, profile: Profile, settings: Settings, card: Card | None) -> "Loading":
+        return cls(
+            vllm=profile.engine == "vllm",
+            ranks=settings.tensor_parallel_size,
+            expert_parallel=settings.enable_expert_parallel,
+            value_bytes=settings.value_bytes,
+            quantization=settings.quantization,
+            generates=settings.runner == "generate",
+            expands_nested_scales=profile.expands_nested_scales,
+            on_gpu=card is not None,
+            capability=card.compute_capability if card else None,
+        )
+
+
+@lru_cache(maxsize=4096)
+def stage_weights(shape: ModelShape, loading: Loading, start: int, end: int) -> int:
+    """For the stage that holds the layers from `start` up to `end`."""
+    first, last = start == 0, end == shape.layers
+    tensors = [*(shape.inputs if first else ()), *(shape.outputs if last else ())]
+    if last and loading.generates and not (shape.tied and first):
+        tensors.append(shape.output_layer)
+    if shape.tower:
+        # vLLM builds the tower in every stage.
+        tensors += shape.tower.tensors
+    each_layer = {id(layer): _layer_bytes(layer, shape, loading) for layer in shape.distinct_layers}
+    layers = sum(each_layer[id(layer)] for layer in shape.stack[start:end])
+    rotary_table = shape.rotary_values * loading.value_bytes if loading.vllm else 0
+    return max(_bytes(tensors, shape, loading) + layers, 0) + rotary_table
+
+
+def rank_dimensions(tensor: Tensor, shape: ModelShape, loading: Loading) -> tuple[int, int, int]:
+    """How many copies of a tensor one rank holds, with how many rows and columns."""
+    copies, rows, columns, ranks = max(tensor.experts, 1), tensor.rows, tensor.columns, loading.ranks
+    if tensor.experts and loading.expert_parallel:
+        return divide_up(copies, ranks), rows, columns
+    match tensor.split:
+        case Split.ROWS:
+            rows = divide_up(rows, ranks)
+        case Split.COLUMNS:
+            columns = divide_up(columns, ranks)
+        case Split.KV_HEADS:
+            rows = divide_up(rows, min(ranks, shape.kv_heads))
+        case Split.VOCABULARY:
+            rows = divide_up(round_up(rows, VOCABULARY_PADDING if loading.vllm else 1), ranks)
+    return copies, rows, columns
+
+
+def packing_of(tensor: Tensor, shape: ModelShape, loading: Loading) -> Packing | None:
+    if shape.quantization:
+        return NF4 if tensor.packing == NF4_NESTED and loading.expands_nested_scales else tensor.packing
+    if not loading.quantization or not tensor.linear or (loading.quantization in EXPERTS_ONLY and not tensor.experts):
+        return None
+    return WHILE_LOADING.get(loading.quantization)
+
+
+def _layer_bytes(layer: Layer, shape: ModelShape, loading: Loading) -> int:
+    total = _bytes(layer.tensors, shape, loading)
+    if isinstance(layer.cache, Attention) and layer.cache.latent_values and loading.quantization:
+        # Latent attention multiplies by this matrix directly, so vLLM keeps it unquantized as well.
+        absorbed = next(tensor for tensor in layer.tensors if tensor.name.endswith("kv_b_proj"))
+        total += _bytes([replace(absorbed, linear=False, packing=None)], shape, loading)
+    adapted = (rank_dimensions(tensor, shape, loading) for tensor in layer.tensors if tensor.linear)
+    adapter_values = shape.adapter_rank * sum(copies * (rows + columns) for copies, rows, columns in adapted)
+    return total + shape.adapter_slots * adapter_values * loading.value_bytes
+
+
+def _bytes(tensors: Iterable[Tensor], shape: ModelShape, loading: Loading) -> int:
+    allocations: Counter[tuple[str, str]] = Counter()
+    for tensor in tensors:
+        copies, rows, columns = rank_dimensions(tensor, shape, loading)
+        packing = packing_of(tensor, shape, loading)
+        if packing == MXFP4 and tensor.experts:
+            rows, columns = _padded_for_kernel(tensor, rows, columns, loading.capability)
+        each = packing.bytes_for(rows, columns) if packing else rows * columns * loading.value_bytes
+        module, _, name = tensor.name.rpartition(".")
+        allocations[module, _FUSED.get(name, name)] += copies * each
+    return sum(map(_as_allocated, allocations.values())) if loading.on_gpu else allocations.total()
+
+
+def _as_allocated(size: int) -> int:
+    """torch rounds a large CUDA allocation up to 2 MiB, and reuses the rest only if it is over 1 MiB."""
+    rounded = round_up(size, 2 * MIB)
+    return rounded if size >= 10 * MIB and rounded - size <= MIB else size
+
+
+def _padded_for_kernel(tensor: Tensor, rows: int, columns: int, capability: float | None) -> tuple[int, int]:
+    """MXFP4 kernels want whole tiles: Triton's on Hopper, TensorRT's on Blackwell, and Marlin's elsewhere."""
+    hidden_tile, width_tile = 256, {9: 64, 10: 256}.get(int(capability or 0), 128)
+    if tensor.split is Split.COLUMNS:
+        return round_up(rows, hidden_tile), round_up(columns, width_tile)
+    return round_up(rows, width_tile), round_up(columns, hidden_tile)

@@ -1,0 +1,56 @@
+"""An estimate for a terminal."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from moorage.sizing.estimate import Estimate
+from moorage.spec.findings import Verdict
+from moorage.spec.units import format_size
+from moorage.views.findings import findings_view, printable
+
+_STYLES = {Verdict.RUNS: "bold green", Verdict.AT_RISK: "bold yellow", Verdict.FAILS: "bold red"}
+
+
+def estimate_view(estimate: Estimate) -> RenderableType:
+    cards = estimate.tensor_parallel_size * estimate.pipeline_parallel_size
+    engine = f"vLLM {estimate.engine_version}" if estimate.engine == "vllm" else "the built-in engine"
+    title = printable(f"{estimate.model} on {cards} x {estimate.gpu} with {engine}: ")
+    parts: list[RenderableType] = [
+        Text.assemble((title, "bold"), (estimate.verdict, _STYLES[estimate.verdict])),
+        Text(printable(_settings(estimate)), "dim"),
+        Text(),
+        _breakdown(estimate),
+    ]
+    return Group(*parts, *([Text(), findings_view(estimate.findings)] if estimate.findings else []))
+
+
+def _settings(estimate: Estimate) -> str:
+    ranks = {"TP": estimate.tensor_parallel_size, "PP": estimate.pipeline_parallel_size}
+    words = [
+        estimate.dtype,
+        estimate.quantization,
+        *(f"{name}={size}" for name, size in ranks.items() if size > 1),
+        f"requests of up to {estimate.max_model_len:,} tokens",
+        f"{estimate.max_num_seqs:,} sequences and {estimate.max_num_batched_tokens:,} tokens a step",
+    ]
+    return ", ".join(filter(None, words))
+
+
+def _breakdown(estimate: Estimate) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(style="dim")
+    staged = estimate.pipeline_parallel_size > 1
+    tokens = f"{estimate.kv_cache_tokens:,} tokens" if estimate.kv_cache_tokens else "no tokens are cached"
+    for label, size, remark in (
+        ("Budget", estimate.budget_bytes, f"{estimate.gpu_memory_utilization:g} of each card"),
+        ("  Weights", estimate.weights_bytes, "in the heaviest stage" if staged else ""),
+        ("  Overhead", estimate.overhead_bytes, "activations, sampling, libraries and buffers"),
+        ("  KV cache", estimate.kv_cache_bytes, f"{tokens}{', in the tightest stage' if staged else ''}"),
+        ("    Margin", estimate.margin_bytes, "the part of the cache not to count on"),
+        ("Outside it", estimate.context_bytes, "the CUDA context, and what else the engine does not count"),
+    ):
+        table.add_row(label, format_size(size), remark)
+    return table

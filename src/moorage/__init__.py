@@ -1,1 +1,62 @@
-"""Plan, place and serve many language models behind one OpenAI-compatible endpoint."""
+"""Plan, place and serve many language models behind one OpenAI-compatible endpoint.
+
+`__all__` is the whole public API. Each name is imported on first use, so that a command or an
+engine pays only for what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from moorage.app.estimating import estimate
+    from moorage.app.planning import plan
+    from moorage.app.serving import Server, serve
+    from moorage.sizing.estimate import Estimate
+    from moorage.spec.cluster import Cluster
+    from moorage.spec.cluster_file import load_cluster
+    from moorage.spec.config import Config
+    from moorage.spec.config_file import load_config
+    from moorage.spec.findings import CannotRunError, Finding, Fix, InputError, Location, MoorageError
+    from moorage.spec.plan import Plan, Rank, Replica
+
+__all__ = [
+    "CannotRunError",
+    "Cluster",
+    "Config",
+    "Estimate",
+    "Finding",
+    "Fix",
+    "InputError",
+    "Location",
+    "MoorageError",
+    "Plan",
+    "Rank",
+    "Replica",
+    "Server",
+    "estimate",
+    "load_cluster",
+    "load_config",
+    "plan",
+    "serve",
+]
+
+_HOMES = {
+    "app.estimating": ("estimate",),
+    "sizing.estimate": ("Estimate",),
+    "app.planning": ("plan",),
+    "app.serving": ("Server", "serve"),
+    "spec.cluster": ("Cluster",),
+    "spec.cluster_file": ("load_cluster",),
+    "spec.config": ("Config",),
+    "spec.config_file": ("load_config",),
+    "spec.findings": ("CannotRunError", "Finding", "Fix", "InputError", "Location", "MoorageError"),
+    "spec.plan": ("Plan", "Rank", "Replica"),
+}
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"moorage.{module}"), name)
+        raise AttributeError(f"module 'moorage' has no attribute {name!r}")

@@ -25,8 +25,8 @@ def answer(report: Report, view: Callable[[], "RenderableType"], *, as_json: boo
     return EXIT_CANNOT_RUN if report.verdict is Verdict.FAILS else EXIT_RUNS
 
 
-def show(view: "RenderableType", *, stderr: bool = False) -> None:
+def show(view: "RenderableType", *, stderr: bool = False, wrap: bool = True) -> None:
     from rich.console import Console
 
     # Names and messages are users' text, so nothing in a plain string is read as markup.
-    Console(stderr=stderr, markup=False, emoji=False, highlight=False).print(view)
+    Console(stderr=stderr, markup=False, emoji=False, highlight=False).print(view, soft_wrap=not wrap)

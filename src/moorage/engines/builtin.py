@@ -19,8 +19,7 @@ def builtin_command(replica: Replica, model: ModelConfig, site: Site) -> Command
         "max_model_len": replica.max_model_len,
         "max_num_seqs": replica.max_num_seqs,
         "max_num_batched_tokens": replica.max_num_batched_tokens,
-        # The engine allocates its cache without measuring, so the margin has to stay free.
-        "kv_cache_bytes": max(min(rank.kv_cache_bytes - rank.margin_bytes for rank in replica.ranks), 0),
+        "kv_cache_bytes": min(rank.kv_cache_bytes for rank in replica.ranks),
         "memory_bytes": min(rank.budget_bytes for rank in replica.ranks),
         "tokenizer": site.tokenizer,
         "chat_template": site.chat_template,

@@ -3,39 +3,17 @@
 It always names vLLM's multiprocess executor, so vLLM never asks Ray for cards that we already hold.
 """
 
-import re
 from typing import Any
 
 from moorage.engines.flags import words_for
+from moorage.engines.releases import READS_UUIDS, release_of
 from moorage.engines.site import Command, Site, card_variables
 from moorage.spec.config import ModelConfig
 from moorage.spec.plan import Replica
 
-OLDEST = (0, 10, 2)
-"""The first release with every option that one node needs."""
-OLDEST_ACROSS_NODES = (0, 12)
-OLDEST_ON_CPU = (0, 12)
-READS_UUIDS = (0, 25)
-"""Earlier releases call int() on each entry of CUDA_VISIBLE_DEVICES."""
-
 _CPU_VARIABLES = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _CPU_WORDS = ("-cc.mode=1", "-cc.backend=eager")
 """No compiler at start-up. `--enforce-eager` would do that too, but on a CPU it crashes pipeline stages."""
-
-
-def release_of(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version.partition("+")[0])[:3]))
-
-
-def release_needed(replica: Replica) -> tuple[str, tuple[int, ...]] | None:
-    """What this replica asks that its vLLM cannot do, with the first release that can."""
-    needs = [("Being started by Moorage", OLDEST)]
-    if len({rank.node for rank in replica.ranks}) > 1:
-        needs.append(("Spanning nodes without Ray's executor", OLDEST_ACROSS_NODES))
-    if replica.ranks[0].gpu is None:
-        needs.append(("Running on a CPU", OLDEST_ON_CPU))
-    unmet = [need for need in needs if release_of(replica.engine_version) < need[1]]
-    return unmet[-1] if unmet else None
 
 
 def engine_options(replica: Replica, model: ModelConfig, lora_rank: int = 0) -> dict[str, Any]:
@@ -91,7 +69,7 @@ def vllm_command(replica: Replica, model: ModelConfig, site: Site) -> Command:
     on_cpu = replica.gpu_memory_utilization is None
     words = (*words_for(options), *(_CPU_WORDS if on_cpu else ()), *words_for(model.engine_args))
     env = {
-        **card_variables(site.gpus, by_uuid=release_of(replica.engine_version) >= READS_UUIDS),
+        **card_variables(site.gpus, by_uuid=release_of(replica) >= READS_UUIDS),
         **stage_variables(replica),
         **(_CPU_VARIABLES if on_cpu else {}),
         **({"VLLM_API_KEY": site.key} if site.key else {}),

@@ -48,8 +48,8 @@ class Agent:
         self._fetcher = Fetcher()
         self._recent_ports: list[int] = []
 
-    def survey(self, config: Config) -> Node:
-        return detect_node(config)
+    def survey(self, config: Config, cuda_visible_devices: str | None) -> Node:
+        return detect_node(config, cuda_visible_devices)
 
     def fetch(self, source: Source, token: str | None) -> Fetch:
         return self._fetcher.poll(source, token)

@@ -65,9 +65,7 @@ def assign(
         # Threads that outnumber the cores spin against each other, so the node's ranks divide them.
         neighbours = sum(rank.node == name for other in beside for rank in other.ranks)
         threads = 1 if stand_in else None if gpus else max(int(nodes[name].cpus or 1) // neighbours, 1)
-        parts.append(
-            Part(name, () if stand_in else gpus, threads, config.nodes[name].env if name in config.nodes else {})
-        )
+        parts.append(Part(name, () if stand_in else gpus, threads, config.node_env(name)))
     id_ = f"{replica.name}@{secrets.token_hex(4)}"
     model = config.models[replica.model]
     return Assignment(id_, replica, model, sources, tuple(parts), config.engines.vllm.command, stand_in)

@@ -79,12 +79,16 @@ def fetch(source: Source) -> Path:
 
     download = partial(hf_hub_download, source.name, revision=source.commit)
     with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-        missing = [file for file in pool.map(lambda name: download(name, dry_run=True), files) if file.will_download]
-        size = sum(file.file_size or 0 for file in missing)
+        size = sum(pool.map(partial(_bytes_to_fetch, source), files))
         _check_disk(source, size)
         bar = _Progress(size or 1).bar_class()
         paths = list(pool.map(lambda name: download(name, tqdm_class=bar), files))
     return Path(paths[0].removesuffix(files[0]))
+
+
+def _bytes_to_fetch(source: Source, name: str) -> int:
+    file = hf_hub_download(source.name, name, revision=source.commit, dry_run=True)
+    return (file.file_size or 0) if file.will_download else 0
 
 
 def _check_disk(source: Source, size: int) -> None:

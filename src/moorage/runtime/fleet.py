@@ -43,18 +43,26 @@ class Fleet:
         self._on_news = on_news
         self._work: dict[str, asyncio.Task[None]] = {}
 
-    def step(self, wanted: Mapping[str, Assignment], capacity: Mapping[Device, int]) -> None:
-        """Move until nothing is left to do but wait."""
+    def step(self, wanted: Mapping[str, Assignment], capacity: Mapping[Device, int]) -> bool:
+        """Move until nothing is left to do but wait. Returns whether anything moved."""
         for id_, instance in self.instances.items():
             ongoing = self.runs[id_].endpoint.ongoing if id_ in self.runs else 0
             self.instances[id_] = replace(instance, ongoing=ongoing, assignment=wanted.get(id_, instance.assignment))
-        now = time.monotonic()
+        now, moved = time.monotonic(), False
         while moves := reconcile(wanted, Seen(self.instances, capacity, now)):
             for move in moves:
                 before = self.instances.get(move.id) or Instance(wanted[move.id], Phase.GONE, now)
                 self.instances[move.id] = after(before, move, now)
                 if move.to is not before.phase:
                     self._enter(move, before)
+                    moved = True
+        return moved
+
+    def retry_failed(self) -> None:
+        """End the long rest of every failed replica: the operator may have mended the cause."""
+        for id_, instance in self.instances.items():
+            if instance.phase is Phase.FAILED:
+                self._note(id_, since=float("-inf"))
 
     def see(self, node: str, sightings: Mapping[str, Sighting]) -> None:
         for id_, run in self.runs.items():

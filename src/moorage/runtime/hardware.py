@@ -13,22 +13,27 @@ from moorage.runtime.installed import installed_engines
 from moorage.spec.catalogue import find_card
 from moorage.spec.cluster import Cluster, Gpu, Node
 from moorage.spec.config import Config
+from moorage.spec.findings import Code, Finding, Fix, Severity
 
 __all__ = ["detect_cluster", "detect_node", "installed_engines"]
 
 
 def detect_cluster(config: Config) -> Cluster:
-    return Cluster((detect_node(config),))
+    return Cluster((detect_node(config, os.environ.get("CUDA_VISIBLE_DEVICES")),))
 
 
-def detect_node(config: Config) -> Node:
+def detect_node(config: Config, cuda_visible_devices: str | None) -> Node:
     return Node(
         name=socket.gethostname(),
-        gpus=visible_gpus(read_gpus().gpus, os.environ.get("CUDA_VISIBLE_DEVICES")),
+        gpus=visible_gpus(read_gpus().gpus, cuda_visible_devices),
         cpus=usable_cpus(),
-        memory_bytes=min([psutil.virtual_memory().available, *cgroup_room()]),
+        memory_bytes=usable_ram(),
         engines=installed_engines(config),
     )
+
+
+def usable_ram() -> int:
+    return min([psutil.virtual_memory().available, *cgroup_room()])
 
 
 def usable_cpus() -> int:
@@ -54,6 +59,13 @@ def read_gpus() -> GpuSurvey:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as cause:
         return GpuSurvey(problem=None if cause.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(cause))
+
+
+def driver_findings(survey: GpuSurvey) -> Iterator[Finding]:
+    if survey.problem:
+        message = f"the NVIDIA driver is installed and does not work, so no card can be used: {survey.problem}"
+        advice = Fix("see what nvidia-smi says; after a driver update, reboot")
+        yield Finding(Code.GPU_NOT_EXPOSED, Severity.WARNING, message, fixes=(advice,))
 
 
 def _read_gpu(index: int) -> Gpu:

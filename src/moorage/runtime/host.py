@@ -21,6 +21,9 @@ class Host(Protocol):
     findings: tuple[Finding, ...]
     """What the last survey noticed."""
 
+    def has_news(self) -> bool:
+        """Whether a survey could find a node that the last one did not. Blocks."""
+
     def survey(self, config: Config) -> Cluster:
         """The nodes that answer, with the cards that we hold or could. Blocks."""
 

@@ -46,6 +46,7 @@ class Instance:
     """In a row, each soon after it became ready."""
     restarts: int = 0
     has_served: bool = False
+    start_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,6 @@ def after(instance: Instance, move: Move, now: float) -> Instance:
         return replace(moved, last_fault=move.fault, crashes=earlier + 1)
     if move.fault:
         return replace(moved, last_fault=move.fault, failed_starts=instance.failed_starts + 1)
-    if move.to is Phase.READY:
-        return replace(moved, failed_starts=0, has_served=True)
+    if move.to is Phase.READY and instance.phase is Phase.STARTING:
+        return replace(moved, failed_starts=0, has_served=True, start_seconds=now - instance.since)
     return replace(moved, restarts=instance.restarts + (instance.phase in (Phase.RESTING, Phase.FAILED)))

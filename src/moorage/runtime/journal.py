@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 
+from moorage.spec.status import Event
+
 MAX_LOG_LINES = 5000
 """For each model."""
 MAX_EVENTS = 200
@@ -17,14 +19,6 @@ class LogLine:
     """Rises through the life of the server, so that a reader can ask for what is new."""
     replica: str
     node: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Event:
-    time: float
-    subject: str
-    """A replica, a node or the config."""
     text: str
 
 

@@ -31,7 +31,16 @@ MAX_RANKS = 256
 """For each of the tensor and pipeline sizes."""
 
 _DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_URL_MODEL_KEYS = {"url", "api_key", "model", "aliases", "defaults", "max_ongoing_requests", "resume_streams", "timeouts"}
+_URL_MODEL_KEYS = {
+    "url",
+    "api_key",
+    "model",
+    "aliases",
+    "defaults",
+    "max_ongoing_requests",
+    "resume_streams",
+    "timeouts",
+}
 
 
 def _check_url(url: str) -> str:
@@ -183,6 +192,13 @@ class Config(Section):
     def placed_models(self) -> dict[str, ModelConfig]:
         """The models that need hardware: all but those with a `url`."""
         return {name: model for name, model in self.models.items() if model.url is None}
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def node_env(self, node: str) -> dict[str, str]:
+        return self.nodes[node].env if node in self.nodes else {}
 
     def locate(self, *path: str | int) -> Location:
         return self._origin.locate(*path)

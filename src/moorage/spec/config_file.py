@@ -22,7 +22,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
         document, folder = read_document(Path(source)), Path(source).absolute().parent
     resolver = _Resolver(document.origin, folder)
     data = resolver.resolve(document.data, ())
-    problems = (*document.problems, *resolver.problems, *_name_problems(data, document.origin))
+    problems = (*document.problems, *resolver.problems, *name_problems(data, document.origin))
     return Config.from_document(replace(document, data=data, problems=problems))
 
 
@@ -82,7 +82,7 @@ class _Resolver:
         self.problems.append(error(code, message, advice, location=self._origin.locate(*path)))
 
 
-def _name_problems(data: Any, origin: Origin) -> Iterator[Finding]:
+def name_problems(data: Any, origin: Origin) -> Iterator[Finding]:
     """Looks at the raw data, so that these errors come out together with the schema's."""
     models = _entry(data, "models")
     if not isinstance(models, Mapping):

@@ -75,6 +75,8 @@ class Code(StrEnum):
     REPLICA_FAILED = "replica-failed"
     SERVER_UNREACHABLE = "server-unreachable"
     DRIVER_MISMATCH = "driver-mismatch"
+    RESTARTS_NEEDED = "restarts-needed"
+    CONFIG_FILE_DIFFERS = "config-file-differs"
     # Ray
     RAY_UNREACHABLE = "ray-unreachable"
     NODE_MISMATCH = "node-mismatch"

@@ -1,6 +1,6 @@
 """What a running server says about itself."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Self
 
@@ -19,6 +19,14 @@ class State(StrEnum):
     DRAINING = "draining"
     RESTARTING = "restarting"
     FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    subject: str
+    """A replica, a node or the config."""
+    text: str
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class ReplicaStatus:
 class Status(Report):
     models: tuple[ModelStatus, ...]
     replicas: tuple[ReplicaStatus, ...]
-    cluster: Cluster = Cluster(())
+    cluster: Cluster = field(default=Cluster(()))
 
     def to_dict(self) -> dict[str, Any]:
         data = super().to_dict()
@@ -64,5 +72,5 @@ class Status(Report):
 def _flattened(status: ReplicaStatus) -> dict[str, Any]:
     """A replica has the same keys in `status --json` as in `plan --json`, and some more."""
     own = asdict(status)
-    unplaced = {field.name: None for field in fields(Replica)} | {"ranks": []}
+    unplaced: dict[str, Any] = {each.name: None for each in fields(Replica)} | {"ranks": []}
     return {**(own.pop("planned") or unplaced), **own}

@@ -1,0 +1,275 @@
+"""The controller: owns what should run, and keeps the fleet, the leases and the routes in step with it.
+
+Two loops share its event loop. The quick one reconciles, and never waits for anything. The slow one
+surveys, plans and leases, which may take seconds, so faults are handled meanwhile.
+"""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import aiohttp
+
+from moorage.planning.problem import Problem
+from moorage.planning.room import empty_room
+from moorage.runtime import reporting
+from moorage.runtime.arranging import Demand, arrange
+from moorage.runtime.assignment import Assignment, assign
+from moorage.runtime.deployment import Deployment
+from moorage.runtime.fleet import Fleet
+from moorage.runtime.heartbeat import BEAT_SECONDS
+from moorage.runtime.host import Host
+from moorage.runtime.instance import HOLDS_MEMORY, Instance, Phase
+from moorage.runtime.journal import Journal
+from moorage.runtime.reconcile import Device
+from moorage.runtime.rehearsal import stand_in_for
+from moorage.runtime.roster import Roster
+from moorage.runtime.routes import Routes
+from moorage.runtime.scaling import Load, Scale, rescale
+from moorage.runtime.threads import off_the_loop
+from moorage.runtime.turns import Tenancy, claims_of
+from moorage.spec.cluster import Cluster
+from moorage.spec.findings import CannotRunError, Code, Finding, Severity
+from moorage.spec.plan import Plan, Replica
+from moorage.spec.status import Status
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What should run. A rollback is a return to an earlier one."""
+
+    deployment: Deployment
+    assignments: Mapping[str, Assignment] = field(default_factory=dict)
+    lengths: Mapping[str, int] = field(default_factory=dict)
+    """Each model's `max_model_len`, which stays while it serves."""
+    remarks: tuple[Finding, ...] = ()
+    """The plan's warnings."""
+    left_out: frozenset[str] = frozenset()
+    """The models that were accepted with no replica. They start if room appears, and nothing waits for them."""
+
+
+class Controller:
+    def __init__(
+        self,
+        host: Host,
+        cluster: Cluster,
+        deployment: Deployment,
+        routes: Routes,
+        journal: Journal,
+        session: aiohttp.ClientSession,
+        tasks: asyncio.TaskGroup,
+        *,
+        rehearsing: bool,
+    ) -> None:
+        self.routes = routes
+        self.journal = journal
+        self.fleet = Fleet(host, journal, session, tasks, self.wake)
+        self.roster = Roster(host, cluster, journal, tasks, self.fleet)
+        self.intent = Intent(deployment)
+        self.planning = asyncio.Lock()
+        """Held from reading the intent to replacing it."""
+        self.winding_down_since: float | None = None
+        self._tasks = tasks
+        self._rehearsing = rehearsing
+        self._news = asyncio.Event()
+        self._loops: list[asyncio.Task[None]] = []
+        self._scales: dict[str, Scale] = {}
+        self._have_served: set[str] = set()
+        self._last_planned: tuple[Cluster, Deployment, Demand] | None = None
+        self._unplaced: tuple[Finding, ...] = ()
+        self._capacity: Mapping[Device, int] = {}
+
+    async def start(self, plan: Plan) -> None:
+        deployment = self.intent.deployment
+        await self.pursue(self.intent_for(deployment, (), plan.replicas, plan.on_demand, plan.findings))
+        self._loops = [self._tasks.create_task(loop) for loop in (self._keep_reconciled(), self._keep_planned())]
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def problem(self, deployment: Deployment | None = None) -> Problem:
+        deployment = deployment or self.intent.deployment
+        return Problem(self.roster.without_lost(deployment.config), self.roster.cluster, deployment.shapes)
+
+    def _assigned(
+        self, deployment: Deployment, kept: Iterable[Assignment], added: Sequence[Replica]
+    ) -> dict[str, Assignment]:
+        config, problem = deployment.config, self.problem(deployment)
+        assignments = [replace(each, model=config.models[each.replica.model]) for each in kept]
+        everything = [*(each.replica for each in assignments), *added]
+        for replica in added:
+            stand_in = stand_in_for(problem, replica) if self._rehearsing else None
+            sources = deployment.sources[replica.model]
+            assignments.append(assign(replica, config, problem.cluster, sources, everything, stand_in))
+        return {assignment.id: assignment for assignment in assignments}
+
+    def intent_for(
+        self,
+        deployment: Deployment,
+        kept: Sequence[Assignment],
+        added: Sequence[Replica],
+        on_demand: Sequence[Replica],
+        findings: Sequence[Finding],
+    ) -> Intent:
+        planned = (*on_demand, *added, *(each.replica for each in kept))
+        lengths = {replica.model: replica.max_model_len for replica in planned}
+        # What is said about nodes and missing replicas changes, and is reported as it stands.
+        lasting = (
+            each for each in findings if each not in self.roster.findings and each.code is not Code.MODEL_LEFT_OUT
+        )
+        remarks = tuple(each for each in lasting if each.severity is Severity.WARNING)
+        left_out = frozenset(deployment.config.placed_models.keys() - lengths.keys())
+        return Intent(deployment, self._assigned(deployment, kept, added), lengths, remarks, left_out)
+
+    async def pursue(self, intent: Intent) -> None:
+        """Lease its cards and make it the intent; or raise `CannotRunError` and change nothing."""
+        await self.roster.hold(self._cards(intent))
+        self.adopt(intent)
+
+    def adopt(self, intent: Intent) -> None:
+        config, now = intent.deployment.config, time.monotonic()
+        if config is not self.intent.deployment.config:
+            self.routes.configure(config)
+        self.intent = replace(intent, assignments={}) if self.winding_down_since else intent
+        self._scales = {name: self._scales.get(name, Scale(0, now)) for name in config.placed_models}
+        self._capacity = dict(empty_room(config, self.roster.cluster).free.items())
+        self._reconcile()
+        self.routes.announce()
+
+    def wind_down(self) -> None:
+        self.winding_down_since = time.monotonic()
+        self.adopt(self.intent)
+
+    def is_drained(self) -> bool:
+        """Whether every engine has stopped, and every request to a `url` model has ended or run out of time."""
+        waited = time.monotonic() - (self.winding_down_since or 0)
+        busy = (route.ongoing and waited < route.model.timeouts.drain for route in self.routes.models.values())
+        return not self.fleet.instances and not any(busy)
+
+    def close(self) -> None:
+        for loop in self._loops:
+            loop.cancel()
+        self.fleet.cancel_work()
+        self.roster.close()
+
+    def wanted_instances(self) -> list[Instance]:
+        return [self.fleet.instances[id_] for id_ in self.intent.assignments]
+
+    def status(self) -> Status:
+        wanted, config = self.intent.assignments, self.intent.deployment.config
+        replicas = [
+            reporting.replica_status(instance, self.fleet.runs.get(id_), wanted=id_ in wanted)
+            for id_, instance in self.fleet.instances.items()
+        ]
+        for name, scale in self._scales.items():
+            placed = [each.replica.index for each in wanted.values() if each.replica.model == name]
+            why = self._why_unplaced(name) or "being planned"
+            replicas += reporting.unplaced(name, scale.count - len(placed), placed, why)
+        findings = (
+            *reporting.failures(self.wanted_instances(), config),
+            *self._unplaced,
+            *self.roster.findings,
+            *self.intent.remarks,
+        )
+        counts = {name: scale.count for name, scale in self._scales.items()}
+        models = tuple(reporting.model_status(route, counts.get(name, 0)) for name, route in self.routes.models.items())
+        replicas.sort(key=lambda replica: (replica.model, replica.index))
+        return Status(findings, models, tuple(replicas), self.roster.alive)
+
+    async def _keep_reconciled(self) -> None:
+        while True:
+            self._news.clear()
+            self._reconcile()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(BEAT_SECONDS):
+                    await self._news.wait()
+
+    def _reconcile(self) -> None:
+        now, loads = time.monotonic(), self._loads()
+        for name, model in self.intent.deployment.config.placed_models.items():
+            self._scales[name] = rescale(self._scales[name], model, loads[name], now)
+        changed = self.fleet.step(self.intent.assignments, self._capacity)
+
+        by_model: dict[str, list[Instance]] = defaultdict(list)
+        for instance in self.fleet.instances.values():
+            by_model[instance.assignment.replica.model].append(instance)
+        for name in self._scales:
+            route, instances = self.routes.models[name], by_model[name]
+            rehearsed = (each.assignment.stand_in.max_model_len for each in instances if each.assignment.stand_in)
+            route.max_model_len = min(rehearsed, default=self.intent.lengths.get(name))
+            has_served, why = name in self._have_served, self._why_unplaced(name)
+            changed |= reporting.update_route(
+                route, instances, self.fleet.runs, has_served=has_served, why_unplaced=why
+            )
+            route.required = bool(route.model.replicas.min) and name not in self.intent.left_out
+            if route.endpoints:
+                self._have_served.add(name)
+        if changed:
+            self.routes.announce()
+
+    async def _keep_planned(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            async with self.planning:
+                if self.winding_down_since:
+                    return
+                await self.roster.refresh(self.intent.deployment.config, short_of_room=bool(self._unplaced))
+                try:
+                    await self._replan()
+                    await self.roster.hold(self._cards(self.intent))
+                except CannotRunError as refusal:
+                    self._last_planned, self._unplaced = None, refusal.findings
+
+    async def _replan(self) -> None:
+        intent, problem, demand = self.intent, self.problem(), self._demand()
+        inputs = self.roster.alive, intent.deployment, demand
+        if inputs == self._last_planned:
+            return
+        arrangement = await off_the_loop(lambda: arrange(problem, demand))
+        kept = [each for each in intent.assignments.values() if each.replica in arrangement.replicas]
+        added = [replica for replica in arrangement.replicas if replica not in demand.placed]
+        lengths = {**intent.lengths, **{replica.model: replica.max_model_len for replica in added}}
+        assignments = self._assigned(intent.deployment, kept, added)
+        await self.roster.hold(self._cards(replace(intent, assignments=assignments)))
+
+        left = Counter(replica.model for replica in arrangement.replicas)
+        for replica in arrangement.evicted:
+            self.journal.record(replica.name, "making room for another model")
+            self._scales[replica.model] = replace(self._scales[replica.model], count=left[replica.model])
+        self._last_planned = inputs
+        self._unplaced = tuple(replace(each, severity=self._gravity(each, left)) for each in arrangement.findings)
+        self.adopt(replace(intent, assignments=assignments, lengths=lengths))
+
+    def _demand(self) -> Demand:
+        tenancies = [
+            Tenancy(
+                each.assignment.replica,
+                each.since if each.phase is Phase.READY else None,
+                each.start_seconds,
+                each.phase is Phase.FAILED,
+            )
+            for each in self.wanted_instances()
+        ]
+        claims = claims_of(self.problem(), tenancies, self._scales, self._loads(), time.monotonic())
+        counts = {name: scale.count for name, scale in self._scales.items()}
+        return Demand(tuple(each.replica for each in tenancies), counts, self.intent.lengths, claims)
+
+    def _loads(self) -> dict[str, Load]:
+        return {name: Load(route.ongoing, route.queued, route.last_used) for name, route in self.routes.models.items()}
+
+    def _cards(self, intent: Intent) -> set[tuple[str, int]]:
+        leaving = (each.assignment for each in self.fleet.instances.values() if each.phase in HOLDS_MEMORY)
+        return {card for assignment in (*intent.assignments.values(), *leaving) for card in assignment.cards}
+
+    def _gravity(self, finding: Finding, placed: Mapping[str, int]) -> Severity:
+        """Only a missing `min` replica is a failure."""
+        model = self.intent.deployment.config.models.get(finding.model or "")
+        if finding.model in self.intent.left_out:
+            return Severity.WARNING
+        return Severity.ERROR if model is None or placed[str(finding.model)] < model.replicas.min else Severity.NOTE
+
+    def _why_unplaced(self, name: str) -> str | None:
+        return next((each.message.replace("\n", ". ") for each in self._unplaced if each.model in (name, None)), None)

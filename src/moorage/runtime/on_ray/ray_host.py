@@ -1,0 +1,137 @@
+"""A Ray cluster as a host: an agent on each node, and a lease on each card in use."""
+
+import time
+from collections.abc import Callable, Set
+from concurrent.futures import wait
+from dataclasses import replace
+from typing import Concatenate
+
+import ray
+
+from moorage.runtime.agent import Agent
+from moorage.runtime.assignment import CardId
+from moorage.runtime.hardware import is_named
+from moorage.runtime.host import NodeError, P, T
+from moorage.runtime.on_ray.connection import connect
+from moorage.runtime.on_ray.leases import Lease, claim_free
+from moorage.runtime.on_ray.members import Member, admit, as_leasable, silent
+from moorage.runtime.rehearsal import described_as
+from moorage.runtime.threads import in_background
+from moorage.spec.cluster import Cluster, Node
+from moorage.spec.config import Config
+from moorage.spec.findings import CannotRunError, Code, Finding, error
+
+SURVEY_SECONDS = 90
+CLOSE_SECONDS = 10
+ASK_REFUSED_AGAIN_SECONDS = 30
+
+
+class RayHost:
+    def __init__(self, address: str, described: Cluster | None = None) -> None:
+        """With `described`, that is where each node's card list comes from."""
+        self.findings: tuple[Finding, ...] = ()
+        self._described = described
+        self._members: dict[str, Member] = {}
+        self._nodes: dict[str, Node] = {}
+        self._refused: dict[str, Finding] = {}
+        self._refused_at = 0.0
+        self._leases: dict[CardId, Lease] = {}
+        self._owns_connection = not ray.is_initialized()
+        if self._owns_connection:
+            connect(address)
+
+    def has_news(self) -> bool:
+        asking_again = time.monotonic() - self._refused_at > ASK_REFUSED_AGAIN_SECONDS
+        return any(asking_again or entry["NodeID"] not in self._refused for entry in self._strangers())
+
+    def survey(self, config: Config) -> Cluster:
+        newcomers, self._refused = admit(self._strangers(), self._members)
+        self._refused_at = time.monotonic()
+        self._members |= {member.name: member for member in newcomers}
+        self._read_hardware(config)
+
+        free = self._claim_free(set(self._members))
+        for lease in free:
+            lease.release()
+        nodes, findings = [], list(self._refused.values())
+        for name, member in sorted(self._members.items()):
+            ray_names = [lease.ray_name for lease in (*free, *self._leases.values()) if lease.node_id == member.node_id]
+            node, noticed = as_leasable(self._nodes[name], member, ray_names)
+            nodes.append(node)
+            findings += noticed
+        self.findings = tuple(findings)
+        return Cluster(tuple(nodes))
+
+    def hold(self, cards: Set[CardId]) -> None:
+        needed = cards - self._leases.keys()
+        claimed = self._claim_free({node for node, _ in needed}) if needed else []
+        gained = {card: lease for lease in claimed if (card := self._card_of(lease)) in needed}
+        refused = sorted(needed - gained.keys())
+        for lease in claimed:
+            if refused or lease not in gained.values():
+                lease.release()
+        if refused:
+            named = ", ".join(f"card {index} of {node}" for node, index in refused)
+            raise CannotRunError(error(Code.GPUS_HELD_ELSEWHERE, f"Ray did not lease us {named}", "see `ray status`"))
+        self._leases |= gained
+        for card in self._leases.keys() - cards:
+            self._leases.pop(card).release()
+
+    def address_of(self, node: str) -> str:
+        return self._member(node).address
+
+    async def call(self, node: str, method: Callable[Concatenate[Agent, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            result: T = await getattr(self._member(node).agent, method.__name__).remote(*args, **kwargs)
+        except ray.exceptions.RayTaskError as cause:
+            raise NodeError(str(cause.cause)) from cause
+        except ray.exceptions.RayError as cause:
+            raise NodeError("its agent has ended") from cause
+        return result
+
+    def abandon(self, node: str) -> None:
+        if member := self._members.pop(node, None):
+            self._nodes.pop(node, None)
+            ray.kill(member.agent)  # Its engines die with it.
+            self.hold({card for card in self._leases if card[0] != node})
+
+    def close(self) -> None:
+        # With the head gone these calls never return; Ray then takes everything back when we exit.
+        wait([in_background(self._leave)], CLOSE_SECONDS)
+
+    def _leave(self) -> None:
+        for name in list(self._members):
+            self.abandon(name)
+        if self._owns_connection:
+            ray.shutdown()
+
+    def _strangers(self) -> list[dict[str, object]]:
+        known = {member.node_id for member in self._members.values()}
+        return [entry for entry in ray.nodes() if entry["Alive"] and entry["NodeID"] not in known]
+
+    def _read_hardware(self, config: Config) -> None:
+        """Once for each node, before our own engines count as memory in use."""
+        unread = {name: member for name, member in self._members.items() if name not in self._nodes}
+        asked = {name: member.agent.survey.remote(config, None) for name, member in unread.items()}
+        deadline = time.monotonic() + SURVEY_SECONDS
+        for name, answer in asked.items():
+            try:
+                node = ray.get(answer, timeout=max(deadline - time.monotonic(), 0.1))
+                self._nodes[name] = described_as(replace(node, name=name), self._described)
+            except (ray.exceptions.RayError, TimeoutError) as cause:
+                self._refused[unread[name].node_id] = silent(name, cause)
+                self.abandon(name)
+
+    def _claim_free(self, nodes: Set[str]) -> list[Lease]:
+        members = [self._members[name] for name in nodes & self._members.keys()]
+        held = [node for node, _ in self._leases]
+        return claim_free({member.node_id: member.gpu_count - held.count(member.name) for member in members})
+
+    def _card_of(self, lease: Lease) -> CardId | None:
+        name = next(name for name, member in self._members.items() if member.node_id == lease.node_id)
+        return next(((name, gpu.index) for gpu in self._nodes[name].gpus if is_named(gpu, lease.ray_name)), None)
+
+    def _member(self, node: str) -> Member:
+        if node not in self._members:
+            raise NodeError(f"{node} has left the cluster")
+        return self._members[node]

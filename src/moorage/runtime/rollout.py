@@ -1,0 +1,124 @@
+"""From the running config to a new one: what differs, and the least disruptive way there. Pure."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from moorage.engines.releases import too_old
+from moorage.planning.planner import make_plan
+from moorage.planning.problem import Problem
+from moorage.planning.replanning import Additions, fewest, place_beside, still_placed, with_taken
+from moorage.runtime.arranging import above_min
+from moorage.runtime.assignment import Assignment
+from moorage.spec.change import Change, ChangeKind
+from moorage.spec.config import Config, ModelConfig
+from moorage.spec.findings import Finding, Verdict
+from moorage.spec.plan import Replica
+from moorage.spec.schema import Section
+
+_NEED_NO_RESTART = {"aliases", "defaults", "max_ongoing_requests", "resume_streams", "priority", "timeouts", "replicas"}
+
+
+@dataclass(frozen=True)
+class Rollout:
+    findings: tuple[Finding, ...]
+    """An error among them is a refusal."""
+    kept: tuple[Assignment, ...] = ()
+    added: tuple[Replica, ...] = ()
+    restarts: tuple[Replica, ...] = ()
+    on_demand: tuple[Replica, ...] = ()
+
+
+def runs_the_same(old: ModelConfig | None, new: ModelConfig) -> bool:
+    """Whether an engine that was started for `old` also does for `new`."""
+    return old is not None and set(_differing_keys(old, new)) <= _NEED_NO_RESTART
+
+
+def changes_between(old: Config, new: Config) -> Iterator[Change]:
+    if keys := tuple(key for key in _differing_keys(old, new) if key != "models"):
+        yield Change(None, ChangeKind.UPDATED, keys)
+    for name in sorted(old.models.keys() | new.models.keys()):
+        before, after = old.models.get(name), new.models.get(name)
+        if before is None or after is None:
+            yield Change(name, ChangeKind.REMOVED if before else ChangeKind.ADDED)
+        elif keys := _differing_keys(before, after):
+            in_place = runs_the_same(before, after) or (before.url and after.url)
+            yield Change(name, ChangeKind.UPDATED if in_place else ChangeKind.REPLACED, keys)
+
+
+def _differing_keys(old: Section, new: Section) -> tuple[str, ...]:
+    before, after = old.model_dump(), new.model_dump()
+    return tuple(key for key in before if before[key] != after[key])
+
+
+def roll_out(old: Problem, new: Problem, running: Sequence[Assignment], lengths: Mapping[str, int]) -> Rollout:
+    """Best is room for the new replicas beside all that serve; next, in place of their forerunners; last, of others."""
+    models = new.config.placed_models
+    valid = [each for each in running if _still_valid(each, new.config)]
+    kept = _within_counts(new, still_placed(new, [each.replica for each in valid]))
+    outgoing = [each.replica for each in running if each.replica.model in models and each.replica not in kept]
+    outgoing = [replica for replica in outgoing if replica not in above_min(old, [each.replica for each in running])]
+    surplus = sorted(above_min(new, kept), key=lambda replica: models[replica.model].priority)
+    others = sorted((each for each in kept if each not in surplus), key=lambda each: models[each.model].priority)
+
+    plan = make_plan(new, must_survive=False)
+    unchanged = {name for name, model in models.items() if runs_the_same(old.config.models.get(name), model)}
+    fixed = {name: length for name, length in lengths.items() if name in unchanged}
+    needed = _needed(old, new, running, unchanged)
+
+    def beside(gone: Sequence[Replica], lengths: Mapping[str, int] = fixed) -> Additions:
+        staying = [replica for replica in kept if replica not in gone]
+        in_the_way = with_taken(old, new.cluster, [replica for replica in outgoing if replica not in gone])
+        missing = +Counter(
+            {name: count - sum(each.model == name for each in staying) for name, count in needed.items()}
+        )
+        return place_beside(replace(new, cluster=in_the_way), staying, missing, lengths)
+
+    if plan.verdict is Verdict.FAILS and needed == new.counts:
+        return Rollout(plan.findings)
+    gone = [] if beside([]).complete else fewest([*surplus, *outgoing, *others], lambda gone: beside(gone).complete)
+    if gone is None and plan.verdict is Verdict.FAILS:
+        return Rollout(plan.findings)
+    if gone is None:  # Only with other lengths, and so with every replica new.
+        gone, added = [*kept, *outgoing], plan.replicas
+    else:
+        added = beside(gone).replicas
+    if refusals := too_old(new.config, (*added, *plan.on_demand)):
+        return Rollout(tuple(refusals))
+    staying = tuple(each for each in valid if each.replica in kept and each.replica not in gone)
+    return Rollout(
+        plan.findings if plan.verdict is not Verdict.FAILS else (),
+        staying,
+        added,
+        tuple(replica for replica in gone if replica not in surplus),
+        plan.on_demand,
+    )
+
+
+def _needed(old: Problem, new: Problem, running: Sequence[Assignment], unchanged: set[str]) -> dict[str, int]:
+    """Each model's `min`, except that a replica which has no place today does not block a change to something else."""
+    placed = Counter(each.replica.model for each in running)
+    return {
+        name: min(count, placed[name]) if name in unchanged and old.counts[name] == count else count
+        for name, count in new.counts.items()
+    }
+
+
+def _still_valid(assignment: Assignment, config: Config) -> bool:
+    model = config.models.get(assignment.replica.model)
+    return (
+        model is not None
+        and runs_the_same(assignment.model, model)
+        and (assignment.replica.engine != "vllm" or assignment.vllm_program == config.engines.vllm.command)
+        and all(part.env == config.node_env(part.node) for part in assignment.parts)
+    )
+
+
+def _within_counts(problem: Problem, replicas: Sequence[Replica]) -> list[Replica]:
+    seen: Counter[str] = Counter()
+    kept = []
+    for replica in sorted(replicas, key=lambda replica: replica.index):
+        seen[replica.model] += 1
+        if seen[replica.model] <= problem.config.models[replica.model].replicas.ceiling:
+            kept.append(replica)
+    return kept

@@ -1,0 +1,48 @@
+"""What `moorage serve` prints as it goes."""
+
+import json
+import shlex
+import time
+from collections.abc import Container
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from moorage.spec.plan import Plan
+from moorage.spec.status import Event
+from moorage.views.findings import printable
+from moorage.views.plan import plan_view
+
+
+def news_view(item: Event | Plan | str) -> RenderableType:
+    if isinstance(item, Plan):
+        return Group(plan_view(item), Text())
+    if isinstance(item, str):
+        return Text(item, "bold")
+    clock = time.strftime("%H:%M:%S", time.localtime(item.time))
+    return Text.assemble((clock, "dim"), "  ", (printable(item.subject), "bold"), "  ", printable(item.text))
+
+
+def welcome_view(url: str, plan: Plan, failed: Container[str | None], *, needs_key: bool) -> RenderableType:
+    path, body = _first_request(plan, failed)
+    words = [f"curl {shlex.quote(url + path)}", "-H 'Content-Type: application/json'"]
+    if needs_key:
+        words.append('-H "Authorization: Bearer $MOORAGE_API_KEY"')
+    words.append(f"-d {shlex.quote(json.dumps(body))}")
+    return Text.assemble(
+        ("\nServing at ", "bold"),
+        (f"{url}/v1", "bold green"),
+        f", with a dashboard at {url}/. Try:\n\n  ",
+        " \\\n    ".join(words),
+        "\n",
+    )
+
+
+def _first_request(plan: Plan, failed: Container[str | None]) -> tuple[str, dict[str, Any]]:
+    replicas = [replica for replica in (*plan.replicas, *plan.on_demand) if replica.model not in failed]
+    chatting = [*(replica.model for replica in replicas if replica.runner == "generate"), *plan.routed]
+    if not chatting:
+        return "/v1/embeddings", {"model": (replicas or plan.replicas)[0].model, "input": "Hello"}
+    messages = [{"role": "user", "content": "What is a harbour?"}]
+    return "/v1/chat/completions", {"model": chatting[0], "messages": messages, "max_tokens": 60}

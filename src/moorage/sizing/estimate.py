@@ -113,27 +113,26 @@ def _shortage(name: str, fit: _Fit, heaviest: int) -> Iterator[Finding]:
     if fit.spare(stage) >= stage.margin_bytes:
         return
     cards = f"{fit.settings.tensor_parallel_size * fit.settings.pipeline_parallel_size} x {fit.card.name}"
-    budget, need = format_size(fit.budget), stage.cache_bytes_for(fit.requests)
-    short = fit.spare(stage) < 0
-    message = f"{name} {'does not fit' if short else 'only just fits'} on {cards}\n"
-    if heaviest > fit.budget:
-        message += f"A rank holds {format_size(heaviest)} of weights, and its budget is {budget}."
-    else:
-        message += (
-            f"A rank holds {format_size(stage.weights_bytes)} of weights and {format_size(stage.overhead_bytes)} "
-            f"of working memory out of {budget}. That leaves {format_size(max(fit.cache(stage), 0))}"
-        )
-        asked = "a request" if fit.requests == 1 else f"{fit.requests} requests"
-        message += (
-            f", and it takes {format_size(need)} to hold {asked} of {fit.settings.max_model_len:,} tokens."
-            if need
-            else "."
-        )
-        message += "" if short else f" The estimate may be {format_size(stage.margin_bytes)} out."
+    need, short = stage.cache_bytes_for(fit.requests), fit.spare(stage) < 0
+    message = f"{name} {'does not fit' if short else 'only just fits'} on {cards}\n{_arithmetic(fit, stage, heaviest)}"
     code = Code.KV_CACHE_TOO_SMALL if need and heaviest <= fit.budget else Code.WEIGHTS_DO_NOT_FIT
     location = Location(path="max_model_len" if code is Code.KV_CACHE_TOO_SMALL else "model")
     fixes = tuple(map(Fix, _remedies(fit))) or (Fix("use larger cards or more of them; `moorage plan` finds a layout"),)
     yield Finding(code, Severity.ERROR if short else Severity.WARNING, message, name, location, fixes)
+
+
+def _arithmetic(fit: _Fit, stage: StageMemory, heaviest: int) -> str:
+    if heaviest > fit.budget:
+        return f"A rank holds {format_size(heaviest)} of weights, and its budget is {format_size(fit.budget)}."
+    left = format_size(fit.cache(stage)) if fit.cache(stage) > 0 else "nothing"
+    text = (
+        f"A rank holds {format_size(stage.weights_bytes)} of weights and {format_size(stage.overhead_bytes)} "
+        f"of working memory out of {format_size(fit.budget)}. That leaves {left}"
+    )
+    if need := stage.cache_bytes_for(fit.requests):
+        asked = "a request" if fit.requests == 1 else f"{fit.requests} requests"
+        text += f", and it takes {format_size(need)} to hold {asked} of {fit.settings.max_model_len:,} tokens"
+    return text + (f". The estimate may be {format_size(stage.margin_bytes)} out." if fit.spare(stage) >= 0 else ".")
 
 
 def _remedies(fit: _Fit) -> Iterator[str]:

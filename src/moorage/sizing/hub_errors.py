@@ -28,8 +28,8 @@ def explain(cause: BaseException, name: str, revision: str | None, needed: str, 
             message = f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE is set"
             return failure(Code.MODEL_NOT_FOUND, message, key, f"check the spelling, unset HF_HUB_OFFLINE, {offline}")
         case errors.HfHubHTTPError(response=response) if response.status_code in (401, 403):
-            message = f"the hub refused to show {name} (HTTP {response.status_code})"
-            return failure(Code.MODEL_GATED, message, key, f"check the spelling and HF_TOKEN, {offline}")
+            message = f"{name} is not on the hub, or not open to this machine (HTTP {response.status_code})"
+            return failure(Code.MODEL_NOT_FOUND, message, key, f"check the spelling and HF_TOKEN, {offline}")
         case errors.HfHubHTTPError(response=response):
             reason = f"HTTP {response.status_code}"
         case _:

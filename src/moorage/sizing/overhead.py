@@ -20,8 +20,8 @@ GRAPH_POOL_BYTES = 64 * MIB
 _SWITCHED = re.compile(r"\b(H100|H200|H800|H20|B100|B200|B300|GB200|GB300)\b(?!.*(PCIe|NVL))", re.I)
 _MESHED = re.compile(r"\b(A100|A800|V100)\b(?!.*PCIe)", re.I)
 
-# Measured on a CPU, as the sum over an engine's processes.
-VLLM_SERVER_BYTES, VLLM_RANK_BYTES = 1200 * MIB, 900 * MIB
+# Resident memory of vLLM on a CPU, weights and cache aside: its API server with its scheduler, and each rank.
+VLLM_SERVER_BYTES, VLLM_RANK_BYTES = 1200 * MIB, 640 * MIB
 
 
 @dataclass(frozen=True)

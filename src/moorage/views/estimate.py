@@ -43,12 +43,18 @@ def _breakdown(estimate: Estimate) -> RenderableType:
     table.add_column(justify="right", no_wrap=True)
     table.add_column(style="dim")
     staged = estimate.pipeline_parallel_size > 1
-    tokens = f"{estimate.kv_cache_tokens:,} tokens" if estimate.kv_cache_tokens else "no tokens are cached"
+    tokens = (
+        f"{estimate.kv_cache_tokens:,} tokens"
+        if estimate.kv_cache_tokens
+        else "unused"
+        if estimate.verdict is not Verdict.FAILS
+        else ""
+    )
     for label, size, remark in (
         ("Budget", estimate.budget_bytes, f"{estimate.gpu_memory_utilization:g} of each card"),
         ("  Weights", estimate.weights_bytes, "in the heaviest stage" if staged else ""),
         ("  Overhead", estimate.overhead_bytes, "activations, sampling, libraries and buffers"),
-        ("  KV cache", estimate.kv_cache_bytes, f"{tokens}{', in the tightest stage' if staged else ''}"),
+        ("  KV cache", estimate.kv_cache_bytes, f"{tokens} {'in the tightest stage' if staged else ''}".strip()),
         ("    Margin", estimate.margin_bytes, "the part of the cache not to count on"),
         ("Outside it", estimate.context_bytes, "the CUDA context, and what else the engine does not count"),
     ):

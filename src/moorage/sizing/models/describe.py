@@ -56,7 +56,7 @@ def describe(data: Mapping[str, Any], *, pooled: bool = False, sentence_length: 
         outputs=(Tensor("norm", family.outer_norm_vectors * sizes.hidden), *_pooler(text, family, sizes.hidden)),
         tower=tower,
         output_layer=replace(embedding, name="lm_head"),
-        tied=text.flag("tie_word_embeddings", default=outer.flag("tie_word_embeddings", default=family.tied)),
+        tied=_tied(outer, text, family),
         rotary_values=context.rotary_positions * rotated if family.rotary else 0,
         quantization=scheme.method if scheme else None,
         known=model_type in FAMILIES
@@ -83,6 +83,7 @@ def _language_model(outer: Fields) -> tuple[Fields, str, Family]:
     family = FAMILIES.get(model_type)
     if family is None:
         # Read as a Llama, with an MLP of the usual width where its own goes by a name that we do not know.
+        text = replace(text, by_layer=True)
         return replace(text, defaults={"intermediate_size": 4 * read_sizes(text).hidden}), model_type, LLAMA
     defaults = {**family.defaults, **(family.nested_defaults if nested.data else {})}
     return replace(text, defaults=defaults), model_type, family
@@ -91,6 +92,13 @@ def _language_model(outer: Fields) -> tuple[Fields, str, Family]:
 def _runner(config: Fields) -> Runner:
     architecture = next(iter(config.texts("architectures")), "")
     return "pooling" if architecture.endswith(_POOLING) and not architecture.endswith(_GENERATING) else "generate"
+
+
+def _tied(outer: Fields, text: Fields, family: Family) -> bool:
+    """Where a nested config contradicts the outer one, engines differ, and untied is the larger count."""
+    key = "tie_word_embeddings"
+    given = [each.flag(key) for each in (outer, text) if each.data.get(key) is not None]
+    return all(given) if given else family.tied
 
 
 def _dtype(outer: Fields, text: Fields) -> Dtype:

@@ -62,7 +62,7 @@ _BERT = replace(_GPT2, causal=False)
 _FAMILIES = {
     "llama": Family(nested_defaults=_sizes(4096, 11008, 32, 32, 32000, 2048)),
     "mistral": Family(nested_defaults=_sizes(4096, 14336, 32, 32, 32000, 131072) | {"num_key_value_heads": 8}),
-    "mixtral ministral ministral3 phi3 granite granitemoe granitemoehybrid smollm3": LLAMA,
+    "mixtral ministral ministral3 phi3 granite granitemoe granitemoehybrid smollm3 internlm3 exaone": LLAMA,
     "deepseek_v2 deepseek_v3 deepseek_v32 glm_moe_dsa glm4_moe_lite": LLAMA,
     "llama4_text": Family(defaults={"no_rope_layer_interval": 4}),
     "qwen2 qwen2_moe qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text": _QWEN2,
@@ -90,7 +90,7 @@ _FAMILIES = {
     "ernie4_5": Family(tied=True),
     "phimoe": Family(norm_vectors=4, outer_norm_vectors=2),
     "stablelm": Family(out_bias=False, norm_vectors=4, outer_norm_vectors=2, has_tp_plan=False),
-    "internlm2 internlm3 baichuan exaone kimi_k2": _OWN_CODE,
+    "internlm2 baichuan kimi_k2": _OWN_CODE,
     "phi": replace(_BIASED, norm_vectors=2, has_tp_plan=True, defaults={"partial_rotary_factor": 0.5}),
     "gpt_neox": replace(_BIASED, has_tp_plan=True),
     "gptj": replace(_BIASED, qkv_bias=False, norm_vectors=2, has_tp_plan=True),

@@ -21,6 +21,8 @@ class Fields:
     data: Mapping[str, Any]
     path: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    by_layer: bool = False
+    """A count may be a list with one for each layer, of which the largest is taken."""
 
     def count(self, *names: str, default: int | None = None, least: int = 1, most: int = MAX_WIDTH) -> int:
         name, value = self._first(names)
@@ -28,6 +30,8 @@ class Fields:
             if default is None:
                 raise self.error(name, "is missing")
             return default
+        if self.by_layer and isinstance(value, list) and {type(each) for each in value} == {int}:
+            value = max(value)
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise self.error(name, f"must be a whole number from {least:,} to {most:,}, not {value!r:.40}")
         return int(value)

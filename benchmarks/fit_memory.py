@@ -53,12 +53,13 @@ class StartUp:
     def residuals(self, fitted):
         """Measured less predicted, in bytes: the overhead, and the CUDA graphs, where the log gives them."""
         got, found = self.estimate(fitted), []
-        # A pipeline's log shows its first stage, which is not the tightest.
-        if self.gives_budget and self.row.get("pp", 1) == 1:
+        profile = profile_for("vllm", self.row.get("vllm_version"))
+        # A pipeline's log shows its first stage, which is not the tightest; the allocator's slack is set, not fitted.
+        if self.gives_budget and self.row.get("pp", 1) == 1 and not profile.counts_allocator_slack:
             measured = got.budget_bytes - (self.row["weights_gib"] + self.row["kv_cache_gib"]) * GIB
             found.append(measured - got.overhead_bytes)
         # Graphs were captured differently before 0.12.
-        if "cudagraph_gib" in self.row and profile_for("vllm", self.row.get("vllm_version")).release >= (0, 12, 0):
+        if "cudagraph_gib" in self.row and profile.release >= (0, 12, 0):
             eager = self.estimate(fitted, enforce_eager=True)
             graphs = got.overhead_bytes + got.context_bytes - eager.overhead_bytes - eager.context_bytes
             found.append(self.row["cudagraph_gib"] * GIB - graphs)

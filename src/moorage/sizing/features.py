@@ -42,6 +42,8 @@ _METHODS = {
     **dict.fromkeys(("fp8_per_tensor", "fp8_per_block", "fp8_per_channel"), _Method((0, 20, 0), 7.5)),
 }
 _MARLIN_ON_TURING = (0, 14, 0)
+_MARLIN = {"awq": ((0, 5, 3), (0, 23, 0)), "gptq": ((0, 4, 3), (0, 22, 0))}
+"""Since when vLLM chooses this kernel, which takes bfloat16: by itself, and even when told the plain method."""
 
 
 def _spelled(release: Release) -> str:
@@ -159,7 +161,9 @@ def _wrong_for_dtype(profile: Profile, settings: Settings, name: str, card: Card
         return Refusal("dtype", f"{name} computes in 16 bits, not in float32", "leave dtype out, or use a newer card")
     if settings.dtype == "float16" and method == "mxfp4" and profile.fits_dtype_to_card:
         return Refusal("dtype", "mxfp4 computes in bfloat16 alone", "set dtype: bfloat16")
-    # Marlin, which vLLM prefers where it may, takes either type.
-    if settings.dtype == "bfloat16" and method in ("awq", "gptq") and profile.release < (0, 5, 0):
-        return Refusal("dtype", f"in vLLM {profile.version}, {name} computes in float16 alone", "set dtype: float16")
+    if settings.dtype == "bfloat16" and name in _MARLIN:
+        chosen_since, forced_since = _MARLIN[name]
+        if profile.release < (forced_since if settings.names_quantization else chosen_since):
+            advice = "set dtype: float16" + (", or leave quantization out" if profile.release >= chosen_since else "")
+            return Refusal("dtype", f"in vLLM {profile.version}, the {name} kernel computes in float16 alone", advice)
     return None

@@ -32,6 +32,8 @@ class Settings:
     enforce_eager: bool
     extra_memory: int
     trust_remote_code: bool = False
+    names_quantization: bool = False
+    """The user wrote the method, which stops older releases from choosing a better kernel for it."""
     chunked_prefill: bool = True
     """Without it a prompt is read in one step, and vLLM wants `max_num_batched_tokens` to be `step_tokens`."""
 
@@ -72,6 +74,7 @@ def settings_for(model: ModelConfig, shape: ModelShape, profile: Profile, card: 
         enforce_eager=bool(model.enforce_eager),
         extra_memory=model.extra_memory or 0,
         trust_remote_code=model.trust_remote_code,
+        names_quantization=model.quantization is not None,
         chunked_prefill=chunked,
     )
 

@@ -29,8 +29,7 @@ async def in_a_process(*words, **options):
     return await asyncio.create_subprocess_exec(sys.executable, "-c", script, *words, **options)
 
 
-async def test_status_shows_the_planned_cache_beside_the_measured(rig, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "120")
+async def test_status_shows_the_planned_cache_beside_the_measured(rig, capsys):
     await rig.start()
     rig.reported = busy_cluster()
     code, text = await moorage(capsys, "status", "--url", rig.url)

@@ -177,4 +177,5 @@ def _generate(said, limit, body):
             for token in rest[:count]:
                 tokens, kept = [*tokens, kept[: len(token)]], kept[len(token) :]
             return tokens, "stop"
-    return rest[:limit], "length" if limit < len(rest) else "stop"
+    # The end-of-text token has no text, and counts.
+    return [*rest, ""][:limit], "length" if limit <= len(rest) else "stop"

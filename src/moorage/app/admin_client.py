@@ -36,6 +36,15 @@ class AdminClient:
     def status(self) -> Status:
         return Status.from_dict(self._ask("GET", "status"))
 
+    def overview(self) -> dict[str, Any]:
+        """The status as JSON, with traffic and events."""
+        return self._ask("GET", "overview")
+
+    def dashboard_link(self) -> str:
+        """It holds the token, which the server has just accepted."""
+        self.status()
+        return f"{self.url}/#{urlencode({'token': self._token()})}"
+
     def logs(self, model: str, *, lines: int | None = None, after: int = 0) -> LogPage:
         query = {"model": model, "after": after} | ({} if lines is None else {"lines": lines})
         page = self._ask("GET", f"logs?{urlencode(query, errors='replace')}")

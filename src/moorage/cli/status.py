@@ -1,8 +1,16 @@
 """Show what a running server is doing."""
 
 import argparse
+import time
+from typing import TYPE_CHECKING, NoReturn
 
-from moorage.cli.output import add_json_flag, answer
+from moorage.cli.output import EXIT_RUNS, add_json_flag, answer
+from moorage.spec.findings import CannotRunError, Code, InputError, error
+
+if TYPE_CHECKING:
+    from moorage.app.admin_client import AdminClient
+
+WATCH_SECONDS = 1
 
 
 def add_url_flag(parser: argparse.ArgumentParser) -> None:
@@ -12,11 +20,43 @@ def add_url_flag(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url_flag(parser)
     add_json_flag(parser)
+    parser.add_argument("-w", "--watch", action="store_true", help="show cards, traffic and events too, until Ctrl-C")
+    parser.add_argument("--dashboard", action="store_true", help="print a link to the dashboard, with the admin token")
 
 
 def run(args: argparse.Namespace) -> int:
     from moorage.app.admin_client import AdminClient
     from moorage.views.status import status_view
 
-    status = AdminClient(args.url).status()
+    if args.json + args.watch + args.dashboard > 1:
+        raise InputError(error(Code.INVALID_INPUT, "give only one of --json, --watch and --dashboard"))
+    client = AdminClient(args.url)
+    if args.dashboard:
+        print(client.dashboard_link())
+        return EXIT_RUNS
+    if args.watch:
+        _watch(client)
+    status = client.status()
     return answer(status, lambda: status_view(status), as_json=args.json)
+
+
+def _watch(client: "AdminClient") -> NoReturn:
+    from rich.console import Console
+    from rich.live import Live
+
+    from moorage.views.findings import findings_view
+    from moorage.views.status_live import live_view
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    view = live_view(client.url, client.overview())  # A wrong address or token ends the command here.
+    with Live(console=console, screen=console.is_terminal, auto_refresh=False) as live:
+        while True:
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")
+            time.sleep(WATCH_SECONDS)
+            try:
+                view = live_view(client.url, client.overview())
+            except CannotRunError as gone:  # It may only be restarting.
+                view = findings_view(gone.findings)

@@ -8,6 +8,7 @@ from aiohttp import web
 from moorage.gateway.bodies import BodyReader, parse_object
 from moorage.gateway.errors import ApiError, json_response
 from moorage.gateway.exchange import Exchange
+from moorage.gateway.traffic import Traffic
 from moorage.runtime.journal import MAX_LOG_LINES, Journal
 from moorage.runtime.routes import Routes
 from moorage.spec.findings import MoorageError, Report
@@ -27,12 +28,30 @@ class Operator(Protocol):
 
 
 class Admin:
-    def __init__(self, routes: Routes, journal: Journal, operator: Operator, bodies: BodyReader) -> None:
+    def __init__(
+        self, routes: Routes, journal: Journal, operator: Operator, bodies: BodyReader, traffic: Traffic
+    ) -> None:
+        self._traffic = traffic
         self._routes, self._journal, self._operator, self._bodies = routes, journal, operator, bodies
         self._applying: set[asyncio.Task[Report]] = set()
 
     async def status(self, exchange: Exchange) -> web.Response:
         return json_response(self._operator.status().to_dict())
+
+    async def overview(self, exchange: Exchange) -> web.Response:
+        """The status, and what else a live view shows."""
+        routes = self._routes.models.values()
+        live = {
+            "traffic": self._traffic.to_dict(),
+            "endpoints": {
+                endpoint.name: {"ongoing": endpoint.ongoing, "cache_usage": endpoint.metrics.cache_usage}
+                for route in routes
+                for endpoint in route.endpoints
+            },
+            "url_models": [route.name for route in routes if route.model.url],
+            "events": list(self._journal.events),
+        }
+        return json_response(self._operator.status().to_dict() | live)
 
     async def logs(self, exchange: Exchange) -> web.Response:
         name = exchange.request.query.get("model", "")[:1024]

@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_LENGTH_FIELDS = {"max_tokens", "max_completion_tokens"}
+LENGTH_FIELDS = {"max_tokens", "max_completion_tokens"}
 
 
 class BodyReader:
@@ -85,8 +85,8 @@ def parse_object(body: bytes) -> Json:
 def with_defaults(fields: Json, defaults: Mapping[str, Any]) -> Json:
     """Default stop strings are added to the request's own. Other defaults fill in what it left out."""
     given = {name for name, value in fields.items() if value is not None}
-    if given & _LENGTH_FIELDS:
-        given |= _LENGTH_FIELDS
+    if given & LENGTH_FIELDS:
+        given |= LENGTH_FIELDS
     merged = fields | {name: value for name, value in defaults.items() if name not in given}
     if "stop" in given and "stop" in defaults:
         own = stops_of(fields)

@@ -57,9 +57,15 @@ class Dispatcher:
             self._shunned.add(endpoint)
             asyncio.get_running_loop().call_later(SHUN_SECONDS, self._forgive, endpoint)
 
-    def has_only_shunned(self, route: Route) -> bool:
-        alive = [endpoint for endpoint in route.endpoints if not endpoint.lost]
-        return bool(alive) and self._shunned.issuperset(alive)
+    async def wait_if_all_are_shunned(self, exchange: Exchange, route: Route) -> None:
+        """Before a retry that could only go to a broken replica, give the controller time to take it away."""
+        if route.endpoints and self._shunned.issuperset(route.endpoints):
+            route.ongoing += 1
+            try:
+                await asyncio.sleep(SHUN_SECONDS)
+            finally:
+                route.ongoing -= 1
+                exchange.queue_seconds += SHUN_SECONDS
 
     def reconsider(self) -> None:
         """After any change to the routes."""
@@ -117,7 +123,9 @@ class Dispatcher:
             if not waiter.outcome.done():
                 line.leave(client, waiter)
                 self._advance(route)
-        outcome = waiter.outcome.result() if waiter.outcome.done() else waited_too_long(route)
+        if not waiter.outcome.done():
+            raise waited_too_long(route, "every replica is busy" if route.endpoints else route.why_unavailable)
+        outcome = waiter.outcome.result()
         if isinstance(outcome, ApiError):
             raise outcome
         return outcome
@@ -135,7 +143,8 @@ def shutting_down() -> ApiError:
     return try_later(503, "shutting_down", "The server is shutting down.")
 
 
-def waited_too_long(route: Route) -> ApiError:
-    reason = "every replica is busy" if route.endpoints else route.why_unavailable
+def waited_too_long(route: Route, reason: str) -> ApiError:
     waited = format_duration(route.model.timeouts.queue)
-    return try_later(503, "queue_timeout", f"The model {route.name!r} had no room within {waited}: {reason}.")
+    return try_later(
+        503, "queue_timeout", f"The model {route.name!r} could not take the request within {waited}: {reason}."
+    )

@@ -1,11 +1,13 @@
 """The connections to engines, and what is open on each."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from weakref import WeakSet
 
 import aiohttp
+from aiohttp import web
 from yarl import URL
 
 from moorage.runtime.routes import Endpoint
@@ -13,6 +15,18 @@ from moorage.runtime.routes import Endpoint
 CONNECT_SECONDS = 5
 KEEP_ALIVE_SECONDS = 3
 """vLLM closes an idle connection after 5, and a request sent at that moment would be lost."""
+
+_ANTHROPIC_HEADERS = ("anthropic-version", "anthropic-beta")
+
+
+class EngineError(Exception):
+    """An engine did not finish an answer. The message says how, as in "its connection broke"."""
+
+    def __init__(self, how: str, *, blameless: bool = False, answer: web.Response | None = None) -> None:
+        super().__init__(how)
+        self.blameless = blameless
+        """The engine was broken before the request came."""
+        self.answer = answer
 
 
 @dataclass
@@ -26,6 +40,8 @@ class Link:
 
 class Engines:
     def __init__(self) -> None:
+        self.explained: WeakSet[Endpoint] = WeakSet()
+        """Those whose failure a request has been blamed for."""
         self._links: dict[Endpoint, Link] = {}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
@@ -35,12 +51,13 @@ class Engines:
             read_bufsize=2**14,  # What is read ahead of a slow client.
         )
 
-    def post(
-        self, endpoint: Endpoint, path: str, body: bytes, headers: Mapping[str, str]
-    ) -> Awaitable[aiohttp.ClientResponse]:
-        if endpoint.key:
-            headers = {**headers, "Authorization": f"Bearer {endpoint.key}"}
-        return self._session.post(_url_of(endpoint.url, path), data=body, headers=headers, allow_redirects=False)
+    def post(self, endpoint: Endpoint, request: web.BaseRequest, body: bytes) -> Awaitable[aiohttp.ClientResponse]:
+        """The client's headers stay behind, and with them its key, but for those that pick a version of the API."""
+        headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
+        if request.path.startswith("/v1/messages"):
+            headers |= {name: request.headers[name] for name in _ANTHROPIC_HEADERS if name in request.headers}
+        url = _url_of(endpoint.url, request.path)
+        return self._session.post(url, data=body, headers=headers, allow_redirects=False)
 
     def watch(self, endpoint: Endpoint, deadline: asyncio.Timeout, now: float) -> Link:
         """The deadline passes if the endpoint is lost: a frozen engine sends no reset."""

@@ -20,6 +20,7 @@ class Exchange:
     """Filled in as the request goes, and read at its end by the metrics and the access log."""
 
     client: Client = ANYONE
+    is_inference = False
     model: str | None = None
     """Always a name from the config, never the client's text."""
     replica: str | None = None
@@ -30,7 +31,8 @@ class Exchange:
     attempts = 0
     queue_seconds: float = 0
     first_token_seconds: float | None = None
-    tail = b""
+    seconds: float = 0
+    tail: tuple[bytes, ...] = ()
     """The last bytes of the answer, where the usage is."""
 
     def __init__(self, request: web.BaseRequest) -> None:

@@ -1,6 +1,7 @@
 """The front of the gateway: every request is looked up, checked, answered and accounted for here."""
 
 import logging
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from moorage.gateway.access import Access
 from moorage.gateway.errors import ApiError
 from moorage.gateway.exchange import REQUEST_ID, Exchange
 from moorage.gateway.guard import Needs, admit
+from moorage.gateway.paths import INFERENCE_PATHS
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +34,19 @@ class Front:
         exchange = Exchange(request)
         try:
             response = await self._answer(exchange)
-            exchange.status = response.status
             if not response.prepared:
+                exchange.status = response.status
                 response.headers[REQUEST_ID] = exchange.id
             return response
         finally:
+            exchange.seconds = time.monotonic() - exchange.started
             for account in self._on_end:
                 account(exchange)
 
     async def _answer(self, exchange: Exchange) -> web.StreamResponse:
         request = exchange.request
         door = self._doors.get(request.path) or self._by_prefix(request.path)
+        exchange.is_inference = request.path in INFERENCE_PATHS
         try:
             exchange.client = admit(request, door.needs if door else Needs.KEY, self._access)
             if door is None:
@@ -55,7 +59,7 @@ class Front:
             exchange.error = refusal.code
             return refusal.response()
         except ConnectionError:
-            return web.Response(status=499)  # Never sent: the client has left.
+            return web.Response(status=exchange.status)  # Never sent: the client has left.
         except Exception as cause:
             if request.writer.output_size:
                 raise

@@ -15,6 +15,7 @@ from moorage.gateway.errors import ApiError, json_response, try_later
 from moorage.gateway.exchange import Exchange
 from moorage.gateway.paths import INFERENCE_PATHS
 from moorage.gateway.relay import Relay
+from moorage.gateway.tally import Tallies
 from moorage.runtime.routes import Route, Routes
 
 MODELS = "/v1/models"
@@ -22,7 +23,10 @@ MAX_QUOTED_NAME = 200
 
 
 class Inference:
-    def __init__(self, routes: Routes, bodies: BodyReader, dispatcher: Dispatcher, engines: Engines) -> None:
+    def __init__(
+        self, routes: Routes, bodies: BodyReader, dispatcher: Dispatcher, engines: Engines, tallies: Tallies
+    ) -> None:
+        self._tallies = tallies
         self._routes, self._bodies, self._dispatcher, self._engines = routes, bodies, dispatcher, engines
         self._created = int(time.time())
 
@@ -48,7 +52,8 @@ class Inference:
             fields = with_defaults(fields, route.model.defaults)
             body = orjson.dumps(fields)
         route.last_used = time.monotonic()
-        return await Relay(exchange, route, fields, body, self._dispatcher, self._engines).run()
+        tally = self._tallies.by_model[route.name]
+        return await Relay(exchange, route, fields, body, self._dispatcher, self._engines, tally).run()
 
     def _route_for(self, exchange: Exchange, name: object) -> Route:
         if not isinstance(name, str):

@@ -7,6 +7,7 @@ import socket
 from moorage.spec.findings import CannotRunError, Code, error
 
 BACKLOG = 4096
+OPEN_FILES = 65_536
 
 _WAYS_OUT = {
     errno.EADDRINUSE: "stop what is listening there, or choose another with --port",
@@ -29,3 +30,13 @@ def listen(host: str, port: int) -> socket.socket:
         way_out = _WAYS_OUT.get(number, "give an address of this machine with --host, such as 127.0.0.1")
         message = f"cannot listen on {host}, port {port}: {reason}"
         raise CannotRunError(error(Code.PORT_UNAVAILABLE, message, way_out)) from cause
+
+
+def allow_many_connections() -> None:
+    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    import resource  # Only serving needs Linux.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,7 +1,9 @@
 """The gateway: its routes, and its life from start to close."""
 
+import asyncio
 import logging
 import socket
+import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -10,8 +12,10 @@ from aiohttp.http import HttpProcessingError
 
 from moorage.gateway import limits
 from moorage.gateway.access import Access
+from moorage.gateway.access_log import AccessLog
 from moorage.gateway.admin import Admin, Operator
 from moorage.gateway.bodies import BodyReader
+from moorage.gateway.dashboard import Dashboard
 from moorage.gateway.dispatch import Dispatcher, shutting_down
 from moorage.gateway.engines import Engines
 from moorage.gateway.errors import json_response, try_later
@@ -19,9 +23,13 @@ from moorage.gateway.exchange import Exchange
 from moorage.gateway.front import Door, Front
 from moorage.gateway.guard import Needs
 from moorage.gateway.inference import MODELS, Inference
-from moorage.gateway.listener import BACKLOG, listen
+from moorage.gateway.listener import BACKLOG, allow_many_connections, listen
+from moorage.gateway.metrics import Metrics
 from moorage.gateway.paths import INFERENCE_PATHS
+from moorage.gateway.stalls import StalledClients
+from moorage.gateway.tally import Tallies
 from moorage.gateway.token_file import ADMIN_TOKEN_VARIABLE, token_path, write_token
+from moorage.gateway.traffic import SAMPLE_SECONDS, Traffic
 from moorage.runtime.journal import Journal
 from moorage.runtime.routes import Routes
 from moorage.spec.findings import Finding, InputError
@@ -38,23 +46,32 @@ class Gateway:
     ) -> None:
         self._routes, self._journal, self._access = routes, journal, access
         self._bodies = BodyReader()
+        self._tallies = Tallies(routes)
         self._dispatcher = Dispatcher(routes, operator.wake)
-        self._admin = Admin(routes, journal, operator, self._bodies)
+        self._traffic = Traffic(routes, self._tallies)
+        self._metrics = Metrics(routes, self._tallies, operator.status)
+        self._admin = Admin(routes, journal, operator, self._bodies, self._traffic)
+        self._access_log = access_log
         self._on_close = AsyncExitStack()
         self.doors: dict[str, Door] = {}
 
     async def start(self, sock: socket.socket) -> None:
+        allow_many_connections()
         engines = Engines()
         self._on_close.push_async_callback(engines.close)
         self._on_close.push_async_callback(self._admin.close)
         for listener in (engines.abort_lost, self._dispatcher.reconsider):
             self._routes.listeners.append(listener)
             self._on_close.callback(self._routes.listeners.remove, listener)
-        self.doors = self._doors(Inference(self._routes, self._bodies, self._dispatcher, engines))
-        front = Front(self.doors, self._access, [self._bodies.release])
+        self.doors = self._doors(Inference(self._routes, self._bodies, self._dispatcher, engines, self._tallies))
+        on_end = [self._bodies.release, self._tallies.count]
+        if self._access_log:
+            access_log = AccessLog(self._access_log, self.doors)
+            self._on_close.callback(access_log.close)
+            on_end.append(access_log.write)
         # Cancelling the handler of a client that left is what closes its request to the engine.
         server = web.Server(
-            front.handle,
+            Front(self.doors, self._access, on_end).handle,
             handler_cancellation=True,
             keepalive_timeout=limits.IDLE_SECONDS,
             auto_decompress=False,
@@ -66,6 +83,7 @@ class Gateway:
         await runner.setup()
         self._on_close.push_async_callback(runner.cleanup)
         await web.SockSite(runner, sock, backlog=BACKLOG).start()
+        self._on_close.callback(asyncio.create_task(self._keep_house(StalledClients(server))).cancel)
 
     def stop_admitting(self) -> None:
         self._dispatcher.admitting = False
@@ -85,12 +103,15 @@ class Gateway:
 
     def _doors(self, inference: Inference) -> dict[str, Door]:
         return {
+            "/": Door("GET", Needs.NOTHING, Dashboard().page),
             "/health": Door("GET", Needs.NOTHING, self._health),
             "/ready": Door("GET", Needs.NOTHING, self._ready),
+            "/metrics": Door("GET", Needs.KEY, self._metrics.page),
             MODELS: Door("GET", Needs.KEY, inference.list_models),
             f"{MODELS}/*": Door("GET", Needs.KEY, inference.get_model),
             **dict.fromkeys(INFERENCE_PATHS, Door("POST", Needs.KEY, inference.forward)),
             "/admin/v1/status": Door("GET", Needs.ADMIN_TOKEN, self._admin.status),
+            "/admin/v1/overview": Door("GET", Needs.ADMIN_TOKEN, self._admin.overview),
             "/admin/v1/logs": Door("GET", Needs.ADMIN_TOKEN, self._admin.logs),
             "/admin/v1/apply": Door("POST", Needs.ADMIN_TOKEN, self._admin.apply),
         }
@@ -105,6 +126,12 @@ class Gateway:
         if self._routes.missing() or not self._routes.models:
             return try_later(503, "not_ready", "Not every model is up. `moorage status` says why.").response()
         return json_response({"status": "ready"})
+
+    async def _keep_house(self, stalled: StalledClients) -> None:
+        while True:
+            self._traffic.sample(time.monotonic())
+            stalled.drop(time.monotonic())
+            await asyncio.sleep(SAMPLE_SECONDS)
 
     def _keep_token(self, port: int) -> None:
         if not self._access.token_is_generated:

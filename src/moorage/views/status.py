@@ -4,19 +4,26 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from moorage.spec.status import ReplicaStatus, State, Status
+from moorage.spec.status import ModelStatus, ReplicaStatus, State, Status
 from moorage.views.findings import findings_view, printable
 
 _STATE_STYLES = {State.READY: "green", State.FAILED: "bold red", State.DRAINING: "dim"}
 
 
 def status_view(status: Status) -> RenderableType:
-    sections = [_models(status)]
-    if status.replicas:
-        sections.append(_replicas(status))
-    if status.findings:
-        sections.append(findings_view(status.findings))
-    return Group(*[part for section in sections for part in (Text(), section)][1:])
+    return spaced(
+        _models(status),
+        replicas_view(status) if status.replicas else None,
+        findings_view(status.findings) if status.findings else None,
+    )
+
+
+def spaced(*sections: RenderableType | None) -> RenderableType:
+    return Group(*[part for section in sections if section is not None for part in (Text(), section)][1:])
+
+
+def ready_count(model: ModelStatus) -> Text:
+    return Text(f"{model.ready}/{model.wanted}", "green" if model.ready >= model.wanted else "yellow")
 
 
 def table(*headings: str, numbers: tuple[str, ...] = ()) -> Table:
@@ -29,12 +36,11 @@ def table(*headings: str, numbers: tuple[str, ...] = ()) -> Table:
 def _models(status: Status) -> RenderableType:
     grid = table("model", "ready", "ongoing", "queued", numbers=("ready", "ongoing", "queued"))
     for model in status.models:
-        ready = Text(f"{model.ready}/{model.wanted}", "green" if model.ready >= model.wanted else "yellow")
-        grid.add_row(Text(printable(model.name), "bold"), ready, f"{model.ongoing:,}", f"{model.queued:,}")
+        grid.add_row(Text(printable(model.name), "bold"), ready_count(model), f"{model.ongoing:,}", f"{model.queued:,}")
     return grid
 
 
-def _replicas(status: Status) -> RenderableType:
+def replicas_view(status: Status) -> RenderableType:
     numbers = ("restarts", "cache planned", "measured")
     grid = table("replica", "state", "engine", "where", *numbers, numbers=numbers)
     reasons = []

@@ -1,0 +1,89 @@
+"""The client's end of a stream, which may outlive several engines."""
+
+import time
+
+from aiohttp import StreamReader, web
+
+from moorage.gateway import limits
+from moorage.gateway.bodies import Json
+from moorage.gateway.engines import EngineError, Link
+from moorage.gateway.errors import ApiError
+from moorage.gateway.exchange import REQUEST_ID, Exchange
+from moorage.gateway.paths import INFERENCE_PATHS
+from moorage.gateway.splice import Splice
+from moorage.gateway.sse import cut_at_failure, event_of, split_off_unfinished
+from moorage.gateway.tally import Tally
+from moorage.gateway.transcript import Transcript
+
+# The last one stops nginx from holding the stream back.
+_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Stream:
+    """It sends no header before its first event, so until then any request can be tried again."""
+
+    def __init__(self, exchange: Exchange, tally: Tally, *, keep: bool) -> None:
+        self.response = web.StreamResponse(headers={**_HEADERS, REQUEST_ID: exchange.id})
+        self.transcript = Transcript(limits.MAX_TRANSCRIPT_BYTES if keep else 0)
+        self.has_begun = False
+        self._exchange, self._tally = exchange, tally
+        self._dialect = INFERENCE_PATHS[exchange.request.path]
+        self._last = b""
+        self._was_refused = False
+
+    @property
+    def is_over(self) -> bool:
+        return self._was_refused or self._dialect.last_event.search(self._last) is not None
+
+    async def pass_on(self, source: StreamReader, link: Link, splice: Splice | None) -> None:
+        """Returns when the stream is over, and raises if the engine stops short of that."""
+        unfinished, sent_at, failure = b"", 0.0, None
+        while events := await source.readany():
+            now = link.heard_at = time.monotonic()
+            if unfinished or not events.endswith(b"\n\n"):
+                events, unfinished = split_off_unfinished(unfinished + events)
+            if b'"error"' in events or b'"abort"' in events:
+                events, failure = cut_at_failure(events)
+            if splice:
+                events = splice.rewrite(events)
+            if events:
+                if sent_at:
+                    self._tally.between_tokens.observe(now - sent_at)
+                sent_at = now
+                await self.send(events)
+            if failure or (splice and splice.is_over):
+                break
+        if failure and not self.is_over:
+            await self._pass_on_refusal(failure)
+        if not self.is_over:
+            raise EngineError("its stream stopped short")
+
+    async def send(self, events: bytes) -> None:
+        exchange = self._exchange
+        if not self.has_begun:
+            self.has_begun = True
+            exchange.status, exchange.first_token_seconds = 200, time.monotonic() - exchange.started
+            self._tally.first_token.observe(exchange.first_token_seconds)
+            await self.response.prepare(exchange.request)
+        # Noted first: once `write` is called the bytes are on their way, even if the wait for room is cut short.
+        self.transcript.add(events)
+        exchange.tail, self._last = (self._last, events), events
+        await self.response.write(events)
+
+    async def fail(self, error: ApiError) -> None:
+        self._exchange.error = error.code
+        # Anthropic's clients look for the event's name and `type`; OpenAI's, for `error`.
+        typed = {"type": "error", "code": error.code, "message": str(error)} if self._dialect.names_events else {}
+        await self._send_error(typed | error.to_dict())
+
+    async def _pass_on_refusal(self, failure: Json) -> None:
+        """An error with a 4xx code is about the request, and any engine would give it."""
+        error = failure["error"] if isinstance(failure.get("error"), dict) else {"message": failure.get("error")}
+        code = error.get("code")
+        if not (isinstance(code, int) and code < 500):
+            raise EngineError(f"it said: {error.get('message') or 'aborted'!s:.300}".rstrip("."))
+        self._was_refused, self._exchange.error = True, "engine_refused"
+        await self._send_error(failure)
+
+    async def _send_error(self, payload: Json) -> None:
+        await self.send((b"event: error\n" if self._dialect.names_events else b"") + event_of(payload))

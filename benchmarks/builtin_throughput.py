@@ -78,14 +78,14 @@ def free_ports() -> tuple[int, int]:
         return first.getsockname()[1], second.getsockname()[1]
 
 
-def compare(urls: tuple[str, str], model: str, clients: int, rounds: int, max_tokens: int) -> list[float]:
+def compare(urls: tuple[str, str], model: str, clients: int, rounds: int, max_tokens: int) -> list[list[Throughput]]:
     runs: dict[str, list[Throughput]] = {url: [] for url in urls}
     for url in urls:
         measure(url, model, clients, max_tokens=4)  # warms up
     for number in range(rounds):
         for url in urls if number % 2 == 0 else urls[::-1]:
             runs[url].append(measure(url, model, clients, max_tokens=max_tokens))
-    return [total(runs[url]).tokens_per_second for url in urls]
+    return [runs[url] for url in urls]
 
 
 def main() -> None:
@@ -103,11 +103,13 @@ def main() -> None:
         serving(transformers_command(folder, their_port), their_port, options.threads) as their_url,
     ):
         print(f"{options.model}, {DTYPE}, threads: {options.threads}; tokens a second")
-        print("clients  built-in  transformers serve  ratio")
+        print("clients  built-in  transformers serve  ratio  in each round")
         for clients in CLIENTS:
-            ours, theirs = compare((our_url, their_url), folder, clients, options.rounds, options.max_tokens)
+            runs = compare((our_url, their_url), folder, clients, options.rounds, options.max_tokens)
+            ours, theirs = (total(side).tokens_per_second for side in runs)
+            each = " ".join(f"{a.tokens_per_second / b.tokens_per_second:.2f}" for a, b in zip(*runs, strict=True))
             ratios.append(ours / theirs)
-            print(f"{clients:7}  {ours:8.1f}  {theirs:18.1f}  {ratios[-1]:5.2f}", flush=True)
+            print(f"{clients:7}  {ours:8.1f}  {theirs:18.1f}  {ratios[-1]:5.2f}  {each}", flush=True)
     if min(ratios) < TARGET:
         sys.exit(f"Below the target of {TARGET}.")
 

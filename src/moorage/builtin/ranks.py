@@ -43,7 +43,7 @@ def join_ranks(count: int) -> Rank:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // count)))
     for index in range(1, count):
         follower = subprocess.Popen(
-            [sys.executable, "-m", "moorage.builtin", *sys.argv[1:]],
+            [sys.executable, *sys.orig_argv[1:]],
             env=os.environ | {_RANK: str(index), "LOCAL_RANK": str(index), _RENDEZVOUS: str(rendezvous)},
             pass_fds=[rendezvous],
             stdin=subprocess.PIPE,

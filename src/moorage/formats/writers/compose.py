@@ -1,0 +1,117 @@
+"""A plan as a Compose file: a service for each replica, pinned to its cards."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from moorage.formats.writers import launch as containers
+from moorage.formats.writers.job import Job, cards_of, folders_of, nodes_of
+from moorage.formats.writers.launch import PORT, argument_list, is_variable_name, launch, outer_name, summary
+from moorage.formats.writers.losses import fixed_counts, losses
+from moorage.formats.writers.names import Names
+from moorage.formats.writers.yaml_text import Row, comment, yaml_text
+from moorage.spec.findings import Finding, Severity
+from moorage.spec.plan import Replica
+
+_CACHE_VOLUME = "huggingface"
+
+
+def findings(job: Job) -> Iterator[Finding]:
+    nodes = list(dict.fromkeys(node for replica in job.replicas for node in nodes_of(replica)))
+    if len(nodes) > 1:
+        message = f"Compose runs one machine, and the plan uses {len(nodes)}\nIts nodes are {', '.join(nodes)}."
+        yield job.about(Severity.ERROR, (), message, "export lws or ray-serve", "describe one node, if the models fit")
+    if not all(map(is_variable_name, job.config.node_env(nodes[0]))):
+        message = f"the env of {nodes[0]} has a name that no shell can pass on"
+        yield job.about(Severity.ERROR, ("nodes", nodes[0], "env"), message, "use letters, digits and underscores")
+    yield from containers.unwritable(job)
+    yield from losses(job, "Compose", kept=("aliases", "timeouts.download", "timeouts.start"))
+    yield from fixed_counts(job, "Compose", "start its service by name with `docker compose up -d`")
+    for name, model in job.config.placed_models.items():
+        if model.replicas.min > 1:
+            message = f"each replica of {name} has its own port\nCompose does not balance requests between them."
+            yield job.about_model(Severity.NOTE, name, "replicas", message)
+    if variables := _outer_variables(job):
+        message = f"the values under env are not exported\nCompose reads them from {', '.join(variables)}."
+        yield job.about(Severity.NOTE, (), message, "set them in your shell, or in .env beside the file")
+
+
+def text(job: Job) -> str:
+    names = _service_names(job)
+    blocks = []
+    for position, replica in enumerate(job.replicas):
+        earlier = [other for other in job.plan.replicas[:position] if cards_of(other) & cards_of(replica)]
+        service = _service(job, replica, PORT + position, [names[other] for other in earlier])
+        blocks.append(comment([summary(job, replica)]) + yaml_text({names[replica]: service}))
+    services = textwrap.indent("\n".join(blocks), "  ", lambda line: line != "\n")
+    return f"{comment(_header(job))}services:\n{services}\n{yaml_text({'volumes': {_CACHE_VOLUME: {}}})}"
+
+
+def _header(job: Job) -> Iterator[str]:
+    yield f"Written by `moorage export compose` for vLLM {job.release}. Start it with `docker compose up -d`."
+    yield "The engines ask for no key, so their ports are published on loopback only."
+    yield "Gated models need HF_TOKEN, in your shell or in .env."
+    if variables := _outer_variables(job):
+        yield "Values under `env` may be secrets and are not exported. Set these in the same way:"
+        yield from (f"  {variable}" for variable in variables)
+
+
+def _service_names(job: Job) -> dict[Replica, str]:
+    names = Names(job.labels.values())
+    return {
+        replica: names.take(f"{label}-{replica.index}") if job.model(replica).replicas.min > 1 else label
+        for replica in job.replicas
+        for label in [job.labels[replica.model]]
+    }
+
+
+def _service(job: Job, replica: Replica, host_port: int, after: list[str]) -> dict[str, Any]:
+    model = job.model(replica)
+    cards = [rank.gpu for rank in replica.ranks if rank.gpu is not None]
+    # A container counts the cards that it is given from 0, in the order of the bus.
+    engine = launch(job, replica, cards=[sorted(cards).index(card) for card in cards])
+    mounts = [
+        {"type": "bind", "source": _escaped(folder), "target": _escaped(folder), "read_only": True}
+        for folder in folders_of(model)
+    ]
+    devices = [{"driver": "nvidia", "device_ids": Row(map(str, sorted(cards))), "capabilities": Row(["gpu"])}]
+    service = {
+        "image": _escaped(job.image),
+        "profiles": model.replicas.min == 0 and Row([f"start-{job.labels[replica.model]}"]),
+        "entrypoint": Row(["vllm", "serve"]),
+        "command": argument_list(engine.words, _escaped),
+        "environment": {
+            **engine.env,
+            "VLLM_HOST_IP": "127.0.0.1",
+            "HF_TOKEN": "${HF_TOKEN:-}",
+            **{name: f"${{{outer}}}" for name, outer in _variables_of(job, replica).items()},
+        },
+        "ports": [f"127.0.0.1:{host_port}:{PORT}"],
+        "volumes": [f"{_CACHE_VOLUME}:{containers.HUB_CACHE}", *mounts],
+        "shm_size": f"{containers.SHARED_MEMORY_GIB}gb",
+        "deploy": cards and {"resources": {"reservations": {"devices": devices}}},
+        # vLLM measures a card's free memory as it starts, so the engines of one card start in turn.
+        "depends_on": {name: {"condition": "service_healthy"} for name in after},
+        "healthcheck": {
+            "test": Row(["CMD", "curl", "-sf", "--noproxy", "*", f"http://127.0.0.1:{PORT}/health"]),
+            "interval": "10s",
+            "start_period": f"{math.ceil(model.timeouts.download + model.timeouts.start)}s",
+        },
+        "restart": "unless-stopped",
+    }
+    return {key: value for key, value in service.items() if value}
+
+
+def _variables_of(job: Job, replica: Replica) -> Mapping[str, str]:
+    """The user's variables, each with its name in the deployer's environment."""
+    of_node = {name: f"NODE__{name}" for name in job.config.node_env(replica.ranks[0].node)}
+    return of_node | {name: outer_name(job.labels[replica.model], name) for name in job.model(replica).env}
+
+
+def _outer_variables(job: Job) -> list[str]:
+    return sorted({outer for replica in job.replicas for outer in _variables_of(job, replica).values()})
+
+
+def _escaped(text: str) -> str:
+    return text.replace("$", "$$")

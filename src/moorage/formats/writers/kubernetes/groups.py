@@ -1,0 +1,104 @@
+"""Replicas gathered into pods. A pod gets whole cards, so replicas that share a card share a pod."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from moorage.engines.site import Group
+from moorage.formats.writers.job import Job, cards_of, nodes_of
+from moorage.formats.writers.launch import PORT, Launch, Variable, launch
+from moorage.spec.cluster import Card
+from moorage.spec.plan import Replica
+
+LEADER_ADDRESS = Variable("LWS_LEADER_ADDRESS")
+_WORKER_INDEX = Variable("LWS_WORKER_INDEX")
+_LEADER_PORT = 29501
+
+
+@dataclass(frozen=True)
+class Pod:
+    launches: tuple[Launch, ...]
+    """In the order in which they start."""
+    card: Card | None
+    gpus: int
+    ram_bytes: int
+    """For the ranks that live in RAM."""
+
+    @property
+    def servers(self) -> list[Launch]:
+        return [each for each in self.launches if not each.headless]
+
+
+@dataclass(frozen=True)
+class PodGroup:
+    """The pods that start and end together: one for each node, the leader's first."""
+
+    replicas: tuple[Replica, ...]
+    pods: tuple[Pod, ...]
+    running: bool
+
+
+def pod_groups(job: Job) -> list[PodGroup]:
+    """Those with the largest pods first, so that they are scheduled before small ones break up the nodes."""
+    groups = [_group(job, replicas, running=True) for replicas in _sharing(job.plan.replicas)]
+    groups.sort(key=lambda group: -group.pods[0].gpus)
+    return [*groups, *(_group(job, [replica], running=False) for replica in job.plan.on_demand)]
+
+
+def _sharing(replicas: Sequence[Replica]) -> Iterator[list[Replica]]:
+    """The sets that are joined by a card, or by a chain of cards."""
+    left = {replica: cards_of(replica) for replica in replicas}
+    while left:
+        joined = [next(iter(left))]
+        cards = left.pop(joined[0])
+        while more := [replica for replica, own in left.items() if own & cards]:
+            joined += more
+            cards = cards.union(*map(left.pop, more))
+        yield joined
+
+
+def _group(job: Job, replicas: Sequence[Replica], running: bool) -> PodGroup:
+    # A replica over several nodes goes first: all its ranks then start at once, and none waits for a peer's neighbour.
+    in_turn = sorted(replicas, key=lambda replica: (-len(nodes_of(replica)), replica.model, replica.index))
+    nodes = dict.fromkeys(node for replica in in_turn for node in nodes_of(replica))
+    return PodGroup(tuple(in_turn), tuple(_pod(job, in_turn, node) for node in nodes), running)
+
+
+def _pod(job: Job, replicas: Sequence[Replica], node: str) -> Pod:
+    here = [replica for replica in replicas if node in nodes_of(replica)]
+    ranks = [rank for replica in here for rank in replica.ranks if rank.node == node]
+    cards = list(dict.fromkeys(rank.gpu for rank in ranks if rank.gpu is not None))
+    launches = []
+    for position, replica in enumerate(here):
+        own = [cards.index(rank.gpu) for rank in replica.ranks if rank.node == node and rank.gpu is not None]
+        peers = _peers(replica, node, _LEADER_PORT + position)
+        launches.append(launch(job, replica, PORT + position, own if len(here) > 1 else (), peers))
+    ram = sum(rank.budget_bytes + rank.context_bytes for rank in ranks if rank.gpu is None)
+    return Pod(tuple(launches), job.card(ranks[0]), len(cards), ram)
+
+
+def _peers(replica: Replica, node: str, port: int) -> Group | None:
+    leader, *workers = nodes_of(replica)
+    if not workers:
+        return None
+    is_worker = node != leader
+    return Group(1 + len(workers), _WORKER_INDEX if is_worker else "0", LEADER_ADDRESS, str(port), is_worker)
+
+
+def why_not(group: PodGroup) -> tuple[str, str] | None:
+    """What keeps Kubernetes from running a group as planned, and what to change."""
+    apart = "add cards, or fix each model's gpu_memory_utilization so that they do not share"
+    if len({nodes_of(replica) for replica in group.replicas if len(nodes_of(replica)) > 1}) > 1:
+        return "They share cards and span different nodes, and a pod belongs to one LeaderWorkerSet.", apart
+    for pod in group.pods:
+        for name, count in Counter(each.replica.model for each in pod.launches).items():
+            if count > 1:
+                reason = f"{count} replicas of {name} would share a pod, and a Service reaches one port of a pod."
+                return reason, f"ask for fewer replicas of {name}, with a larger concurrency"
+    workers = group.pods[1:]
+    if len({pod.card for pod in workers}) > 1:
+        reason = "Its workers have unlike cards, and the workers of a LeaderWorkerSet are all alike."
+        return reason, "set gpu to one kind of card"
+    if len({(pod.gpus, *((each.replica, *each.env.items()) for each in pod.launches)) for pod in workers}) > 1:
+        return "Only some of the workers share a card, and the workers of a LeaderWorkerSet are all alike.", apart
+    return None

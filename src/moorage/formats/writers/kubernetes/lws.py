@@ -1,0 +1,122 @@
+"""A Service for each model, a Deployment for what fits a node, and a LeaderWorkerSet for what spans several."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from moorage.formats.writers.job import Job
+from moorage.formats.writers.kubernetes.groups import Pod, PodGroup, pod_groups, why_not
+from moorage.formats.writers.kubernetes.script import script
+from moorage.formats.writers.kubernetes.template import TOKEN_KEY, TOKEN_SECRET, env_secret, pod_spec, start_seconds
+from moorage.formats.writers.launch import LONGEST_WORD_BYTES, PORT, summary, unwritable
+from moorage.formats.writers.losses import fixed_counts, losses
+from moorage.formats.writers.names import Names, labels_for, slug
+from moorage.formats.writers.scheduling import fragmentation, unsteerable
+from moorage.formats.writers.yaml_text import comment, yaml_text
+from moorage.spec.findings import Finding, Severity
+
+_PLATFORM = "Kubernetes"
+_LONGEST_PORT_NAME = 15
+_NAME = "app.kubernetes.io/name"
+_OURS = {"app.kubernetes.io/part-of": "moorage"}
+
+
+def findings(job: Job) -> Iterator[Finding]:
+    groups = pod_groups(job)
+    for group in groups:
+        if refusal := why_not(group) or _too_long(job, group):
+            reason, advice = refusal
+            models = list(dict.fromkeys(replica.model for replica in group.replicas))
+            message = f"{_PLATFORM} cannot run {' and '.join(models)} as planned\n{reason}"
+            yield job.about_model(Severity.ERROR, models[0], None, message, advice)
+    yield from unwritable(job)
+    yield from unsteerable(job, _PLATFORM)
+    yield from fragmentation(job, _PLATFORM, [pod.gpus for group in groups if group.running for pod in group.pods])
+    yield from losses(job, _PLATFORM, kept=("aliases", "timeouts.download", "timeouts.start"))
+    yield from fixed_counts(job, _PLATFORM, "start it with `kubectl scale`, when whole cards are free for it")
+    for name, model in job.config.placed_models.items():
+        if model.env:
+            message = (
+                f"the values under the env of {name} are not exported\nIts pods wait for a Secret that holds them."
+            )
+            advice = f"create the Secret {env_secret(job, name)} with the keys {', '.join(model.env)}"
+            yield job.about_model(Severity.NOTE, name, "env", message, advice)
+
+
+def _too_long(job: Job, group: PodGroup) -> tuple[str, str] | None:
+    if any(len(pod.launches) > 1 and len(script(job, pod).encode()) > LONGEST_WORD_BYTES for pod in group.pods):
+        return "The script that starts them would be longer than 128 KiB.", "shorten their chat templates"
+    return None
+
+
+def text(job: Job) -> str:
+    ports = labels_for(job.labels.values(), _LONGEST_PORT_NAME)
+    port_names = {model: ports[label] for model, label in job.labels.items()}
+    # Groups that came out the same are replicas of one workload.
+    alike: dict[str, list[tuple[PodGroup, list[dict[str, Any]]]]] = {}
+    for group in pod_groups(job):
+        specs = [pod_spec(job, pod, port_names) for pod in _leader_and_worker(group)]
+        alike.setdefault(repr((len(group.pods), specs)), []).append((group, specs))
+
+    # A LeaderWorkerSet makes a Service of its own name, so it cannot have a model's.
+    deployments, sets = Names(), Names(job.labels.values())
+    documents = []
+    for (group, specs), *others in alike.values():
+        wanted = slug("-and-".join(job.labels[replica.model] for replica in group.replicas))
+        name = deployments.take(wanted) if len(specs) == 1 else deployments.take(sets.take(f"{wanted}-group"))
+        workload = _workload(job, name, group, specs, count=1 + len(others) if group.running else 0)
+        documents.append(comment(summary(job, replica) for replica in group.replicas) + yaml_text(workload))
+    documents += [yaml_text(_service(job.labels[model], port_names[model])) for model in sorted(job.labels)]
+    return "---\n".join([comment(_header(job)), *documents])
+
+
+def _leader_and_worker(group: PodGroup) -> list[Pod]:
+    """Workers in RAM may differ in size, and all get room for the largest."""
+    leader, *workers = group.pods
+    return [leader, max(workers, key=lambda pod: pod.ram_bytes)] if workers else [leader]
+
+
+def _header(job: Job) -> Iterator[str]:
+    yield f"Written by `moorage export lws` for vLLM {job.release}. Apply it with `kubectl apply -f`."
+    yield f"Each model is at http://SERVICE:{PORT}/v1 inside the cluster, and asks for no key."
+    if job.plan.cluster.has_gpus:
+        yield "Nodes are chosen by the labels of NVIDIA's GPU Feature Discovery, which the GPU Operator installs."
+    yield f"Gated models need a Secret: kubectl create secret generic {TOKEN_SECRET} --from-file={TOKEN_KEY}=FILE"
+    for name, model in job.config.placed_models.items():
+        if model.env:
+            secret, keys = env_secret(job, name), ", ".join(model.env)
+            yield f"Values under `env` are not exported. Create the Secret {secret} with the keys {keys}."
+
+
+def _workload(job: Job, name: str, group: PodGroup, specs: Sequence[Mapping[str, Any]], count: int) -> dict[str, Any]:
+    templates = []
+    for pod, spec in zip(group.pods, specs, strict=False):
+        served = {_serves(job.labels[each.replica.model]): "true" for each in pod.servers}
+        templates.append({"metadata": {"labels": {_NAME: name, **_OURS, **served}}, "spec": spec})
+    if len(templates) > 1:
+        pods: dict[str, Any] = {"size": len(group.pods), "restartPolicy": "RecreateGroupOnPodRestart"}
+        pods |= {"leaderTemplate": templates[0], "workerTemplate": templates[1]}
+        spec = {"replicas": count, "leaderWorkerTemplate": pods}
+        return _object("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", name, spec)
+    spec = {
+        "replicas": count,
+        # An extra pod would wait for cards that only the old one can give back.
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+        "progressDeadlineSeconds": start_seconds(job, group.pods[0]),
+        "selector": {"matchLabels": {_NAME: name, **_OURS}},
+        "template": templates[0],
+    }
+    return _object("apps/v1", "Deployment", name, spec)
+
+
+def _service(label: str, port_name: str) -> dict[str, Any]:
+    ports = [{"name": "http", "port": PORT, "targetPort": port_name}]
+    return _object("v1", "Service", label, {"selector": {_serves(label): "true"}, "ports": ports})
+
+
+def _serves(label: str) -> str:
+    """A pod may serve several models, so each has a label of its own."""
+    return f"serves.moorage/{label}"
+
+
+def _object(version: str, kind: str, name: str, spec: Mapping[str, Any]) -> dict[str, Any]:
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": _OURS}, "spec": spec}

@@ -1,0 +1,123 @@
+"""A pod's template."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from moorage.formats.writers.job import Job, folders_of
+from moorage.formats.writers.kubernetes.groups import Pod
+from moorage.formats.writers.kubernetes.script import script
+from moorage.formats.writers.launch import HUB_CACHE, SHARED_MEMORY_GIB, Variable, argument_list, outer_name
+from moorage.formats.writers.yaml_text import Row
+from moorage.spec.catalogue import LEAST_USABLE_FRACTION
+from moorage.spec.cluster import Card
+from moorage.spec.units import MIB
+
+TOKEN_SECRET, TOKEN_KEY = "hf-token", "token"
+_GPU = "nvidia.com/gpu"
+_PROBE_SECONDS = 10
+
+
+def pod_spec(job: Job, pod: Pod, port_names: Mapping[str, str]) -> dict[str, Any]:
+    folders = dict.fromkeys(folder for each in pod.launches for folder in folders_of(job.model(each.replica)))
+    mounted = {f"folder-{number}": folder for number, folder in enumerate(folders)}
+    ports = [{"name": port_names[each.replica.model], "containerPort": each.port} for each in pod.servers]
+    container = {
+        "name": "vllm",
+        "image": job.image,
+        **_command(job, pod),
+        "env": [{"name": name, **source} for name, source in _environment(job, pod).items()],
+        **({"ports": ports, **_probes(job, pod)} if ports else {}),
+        "resources": {"limits": {_GPU: pod.gpus}} if pod.gpus else _ram_request(pod),
+        "volumeMounts": [
+            {"name": "shm", "mountPath": "/dev/shm"},
+            {"name": "weights", "mountPath": HUB_CACHE},
+            *({"name": name, "mountPath": folder, "readOnly": True} for name, folder in mounted.items()),
+        ],
+    }
+    return {
+        # A Service called vllm would otherwise set VLLM_PORT, to a value that vLLM refuses.
+        "enableServiceLinks": False,
+        "automountServiceAccountToken": False,
+        **(_card_selectors(pod.card) if pod.card else {}),
+        "containers": [container],
+        "volumes": [
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_GIB}Gi"}},
+            {"name": "weights", "emptyDir": {}},
+            *({"name": name, "hostPath": {"path": folder, "type": "Directory"}} for name, folder in mounted.items()),
+        ],
+    }
+
+
+def env_secret(job: Job, model: str) -> str:
+    return f"{job.labels[model]}-env"
+
+
+def start_seconds(job: Job, pod: Pod) -> int:
+    timeouts = [job.model(each.replica).timeouts for each in pod.launches]
+    return min(math.ceil(sum(each.download + each.start for each in timeouts)), 2**30)
+
+
+def _command(job: Job, pod: Pod) -> dict[str, Any]:
+    if len(pod.launches) > 1:
+        return {"command": Row(["sh", "-c"]), "args": [_escaped(script(job, pod))]}
+    return {"command": Row(["vllm", "serve"]), "args": argument_list(pod.launches[0].words, _escaped)}
+
+
+def _escaped(text: str) -> str:
+    """The kubelet fills in `$(NAME)`, reads `$$` as `$`, and garbles what follows a `$` unless it is ASCII."""
+    return f"$({text})" if isinstance(text, Variable) else re.sub(r"\$(?![\w!])", "$$", text, flags=re.ASCII)
+
+
+def _environment(job: Job, pod: Pod) -> dict[str, Any]:
+    """Where there are several engines, the script gives each its own variables."""
+    alone = len(pod.launches) == 1
+    variables: dict[str, Any] = {name: {"value": value} for name, value in pod.launches[0].env.items() if alone}
+    variables["VLLM_HOST_IP"] = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    variables["HF_TOKEN"] = _from_secret(TOKEN_SECRET, TOKEN_KEY, optional=True)
+    for model in (each.replica.model for each in pod.launches):
+        for name in job.config.models[model].env:
+            variables[name if alone else outer_name(job.labels[model], name)] = _from_secret(
+                env_secret(job, model), name
+            )
+    return variables
+
+
+def _from_secret(secret: str, key: str, **flags: bool) -> dict[str, Any]:
+    return {"valueFrom": {"secretKeyRef": {"name": secret, "key": key, **flags}}}
+
+
+def _probes(job: Job, pod: Pod) -> dict[str, Any]:
+    last = {"httpGet": {"path": "/health", "port": pod.servers[-1].port}}
+    addresses = (f"http://127.0.0.1:{each.port}/health" for each in pod.servers)
+    every = {"exec": {"command": Row(["curl", "-sf", "--fail-early", "--noproxy", "*", *addresses])}}
+    timing = {"periodSeconds": _PROBE_SECONDS, "timeoutSeconds": _PROBE_SECONDS}
+    return {
+        "startupProbe": {**last, **timing, "failureThreshold": math.ceil(start_seconds(job, pod) / _PROBE_SECONDS)},
+        "readinessProbe": {**last, **timing},
+        "livenessProbe": {**(every if len(pod.servers) > 1 else last), **timing, "failureThreshold": 6},
+    }
+
+
+def _ram_request(pod: Pod) -> dict[str, Any]:
+    return {"requests": {"memory": f"{math.ceil(pod.ram_bytes / MIB)}Mi"}}
+
+
+def _card_selectors(card: Card) -> dict[str, Any]:
+    terms = [{"matchExpressions": list(_card_labels(card))}]
+    return {
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}},
+        "tolerations": [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}],
+    }
+
+
+def _card_labels(card: Card) -> Iterator[dict[str, Any]]:
+    """By what the plan relies on. One card has many product names, and a wrong guess would never schedule."""
+    mebibytes = card.total_bytes // MIB
+    rules = [("memory", "Gt", mebibytes - 1), ("memory", "Lt", int(mebibytes / LEAST_USABLE_FRACTION) + 1)]
+    if card.compute_capability:
+        major, minor = divmod(round(card.compute_capability * 10), 10)
+        rules += [("compute.major", "In", major), ("compute.minor", "In", minor)]
+    for label, operator, value in rules:
+        yield {"key": f"{_GPU}.{label}", "operator": operator, "values": Row([str(value)])}

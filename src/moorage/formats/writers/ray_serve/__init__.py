@@ -1,0 +1,1 @@
+"""A plan as a Ray Serve config file."""

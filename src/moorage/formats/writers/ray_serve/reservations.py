@@ -1,0 +1,128 @@
+"""What each model asks Ray for. Ray gives a model one shape, knows no GPU memory, and steers no fraction."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from moorage.formats.writers.job import Job, cards_of, nodes_of
+from moorage.spec.catalogue import matches
+from moorage.spec.cluster import Card
+from moorage.spec.findings import Code, Finding, Severity
+from moorage.spec.plan import Replica
+
+WHOLE = 10_000
+"""Ray counts a GPU in this many parts."""
+MAX_STATES = 50_000
+_ACCELERATOR_TYPES = ("V100", "T4", "A10G", "L4", "L40S", "A100", "H100", "H200", "H20", "B200", "RTX-PRO-6000")
+"""Those that LLMConfig accepts and that Ray finds by itself. It rewrites A10 to A10G, which no A10 then matches."""
+_ELSEWHERE = "export lws or compose, where a card is shared as planned"
+
+
+@dataclass(frozen=True)
+class Reservation:
+    replica: Replica
+    """The model's tightest. What suits it suits the others."""
+    count: int
+    card: Card | None
+    parts: int
+    """Of a GPU, for each rank."""
+
+
+def reservations(job: Job) -> list[Reservation]:
+    """The largest first."""
+    tenants = Counter(card for replica in job.plan.replicas for card in cards_of(replica))
+    visited = {card for replica in job.plan.on_demand for card in cards_of(replica)}
+    shared = {card for card, count in tenants.items() if count > 1 or card in visited}
+    found = []
+    for replicas in _by_model(job).values():
+        replica = min(replicas, key=lambda each: (each.ranks[0].budget_bytes, each.kv_cache_tokens))
+        card, parts = job.card(replica.ranks[0]), WHOLE
+        if card and any(cards_of(each) & shared for each in replicas):
+            # With its CUDA context, so that any fractions that Ray adds up to one card do fit it.
+            taken = max(rank.budget_bytes + rank.context_bytes for rank in replica.ranks)
+            parts = min(max(WHOLE * taken // (card.total_bytes - job.config.reserve), 1), WHOLE)
+        found.append(Reservation(replica, job.model(replica).replicas.min, card, parts))
+    return sorted(found, key=lambda each: (-each.parts * len(each.replica.ranks), each.replica.model))
+
+
+def accelerator_type(card: Card | None) -> str | None:
+    return next((name for name in _ACCELERATOR_TYPES if card and matches(card, name)), None)
+
+
+def unreservable(job: Job) -> Iterator[Finding]:
+    wanted, replicas = reservations(job), _by_model(job)
+    for each in wanted:
+        name = each.replica.model
+        if reason := _why_not_one_shape(job, replicas[name]) or _why_not_selectable(job, each):
+            message = f"Ray Serve cannot run {name} as planned\n{reason}"
+            yield job.about_model(Severity.ERROR, name, None, message, "export lws or compose")
+        elif len(each.replica.ranks) > 1 and 2 * each.parts <= WHOLE:
+            message = (
+                f"Ray would put two ranks of {name} on one card\n"
+                f"Each takes {each.parts / WHOLE:.2f} of a card, and Ray fills one card before it opens the next."
+            )
+            yield job.about_model(Severity.ERROR, name, None, message, _ELSEWHERE, code=Code.RANKS_SHARE_GPU)
+    for card in dict.fromkeys(each.card for each in wanted if each.card and each.parts < WHOLE):
+        yield from _stranded(job, card, [each for each in wanted if each.card == card])
+
+
+def _by_model(job: Job) -> dict[str, list[Replica]]:
+    replicas: dict[str, list[Replica]] = {}
+    for replica in job.replicas:
+        replicas.setdefault(replica.model, []).append(replica)
+    return replicas
+
+
+def _why_not_one_shape(job: Job, replicas: Sequence[Replica]) -> str | None:
+    if len({job.card(rank) for replica in replicas for rank in replica.ranks}) > 1:
+        return "It is on unlike cards, and Ray Serve gives all ranks and replicas of a model one kind."
+    if len({(each.tensor_parallel_size, each.pipeline_parallel_size) for each in replicas}) > 1:
+        return "Its replicas are split in different ways, and Ray Serve gives them all one layout."
+    if any(len(nodes_of(each)) > 1 and not cards_of(each) for each in replicas):
+        return "On CPUs, Ray Serve keeps a replica on one node."
+    return None
+
+
+def _why_not_selectable(job: Job, wanted: Reservation) -> str | None:
+    kind = accelerator_type(wanted.card)
+    for card in (gpu.card for node in job.nodes.values() for gpu in node.gpus):
+        if wanted.card and card != wanted.card and kind in (None, accelerator_type(card)):
+            return f"It is sized for {wanted.card.name}, and no accelerator_type tells that from {card.name}."
+    return None
+
+
+def _stranded(job: Job, card: Card, wanted: Sequence[Reservation]) -> Iterator[Finding]:
+    cards = sum(gpu.card == card for node in job.nodes.values() for gpu in node.gpus)
+    running = [each.parts for each in wanted for _ in each.replica.ranks * each.count]
+    sleeping = [[each.parts] * len(each.replica.ranks) for each in wanted if not each.count]
+    if not all(fit_in_any_order([*running, *woken], cards) for woken in sleeping or [[]]):
+        sharing = [each for each in wanted if each.parts < WHOLE]
+        shares = ", ".join(f"{each.replica.model} {each.parts / WHOLE:.2f}" for each in sharing)
+        message = (
+            f"Ray cannot be told which models share which {card.name}\n"
+            f"It packs fractions in the order in which they arrive ({shares}), and a replica may be left with no room."
+        )
+        advice = (_ELSEWHERE, "give the models that share cards the same gpu_memory_utilization")
+        yield job.about_model(Severity.ERROR, sharing[0].replica.model, None, message, *advice)
+
+
+def fit_in_any_order(requests: Sequence[int], cards: int) -> bool:
+    """Ray puts each request on the fullest card that has room. False also where there are too many orders to try."""
+    fractions = tuple(sorted(parts for parts in requests if parts < WHOLE))
+    left_for_them = cards - (len(requests) - len(fractions))
+    if len(fractions) <= left_for_them:
+        return True
+    pending = [(fractions, (WHOLE,) * left_for_them)]
+    seen = set(pending)
+    while pending and len(seen) < MAX_STATES:
+        waiting, rooms = pending.pop()
+        for parts in set(waiting):
+            fullest = next((index for index, room in enumerate(rooms) if room >= parts), None)
+            if fullest is None:
+                return False
+            position = waiting.index(parts)
+            after = sorted((*rooms[:fullest], rooms[fullest] - parts, *rooms[fullest + 1 :]))
+            if (state := (waiting[:position] + waiting[position + 1 :], tuple(after))) not in seen:
+                seen.add(state)
+                pending.append(state)
+    return not pending

@@ -96,8 +96,9 @@ class Rig:
         sock = listen("127.0.0.1", 0)
         self.port = sock.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
-        self.gateway = Gateway(self.routes, self.journal, self, access, access_log=access_log)
-        await self.gateway.start(sock)
+        gateway = Gateway(self.routes, self.journal, self, access, access_log=access_log)
+        await gateway.start(sock)
+        self.gateway = gateway
         self.session = aiohttp.ClientSession(self.url, connector=aiohttp.TCPConnector(limit=0))
         return [await self.add_replica() for _ in range(replicas)]
 

@@ -126,3 +126,13 @@ def test_a_busy_port_is_a_finding_with_the_way_out():
         listen("127.0.0.1", taken.getsockname()[1])
     [finding] = refusal.value.findings
     assert finding.code is Code.PORT_UNAVAILABLE and "--port" in finding.fixes[0].summary
+
+
+async def test_status_watch_keeps_going_when_the_server_stops(rig):
+    await rig.start()
+    process = await in_a_process("status", "--watch", "--url", rig.url, stdout=asyncio.subprocess.PIPE)
+    await process.stdout.readuntil(b"last 3 min")
+    await rig.gateway.close()
+    await process.stdout.readuntil(b"no server answers")
+    os.kill(process.pid, signal.SIGINT)
+    assert await process.wait() == 130

@@ -37,7 +37,7 @@ class Toy:
         self.faults = []
         """For the next requests, one each. The gateway's one-token requests, which count a prompt, take none."""
         self.requests = []
-        self.open = 0
+        self.open = self.flooded_bytes = 0
         self.pace = 0
         self.gate = asyncio.Event()
         self.gate.set()
@@ -145,6 +145,10 @@ class Toy:
             return web.json_response(dying, status=int(kind))
         if kind == "freeze":
             await asyncio.Future()
+        while kind == "flood":
+            self.flooded_bytes += len(chunk := event({"choices": [{"delta": {"content": "water " * 1000}}]}))
+            await response.write(chunk)
+            await asyncio.sleep(0)
         if kind == "half-event":
             await response.write(b'data: {"choices": [{"index": 0, "delta": {"content": " never')
         if kind == "error-event":

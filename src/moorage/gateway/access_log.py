@@ -3,7 +3,6 @@
 import logging
 import re
 import sys
-from collections.abc import Container
 from contextlib import suppress
 from datetime import UTC, datetime
 from logging.handlers import QueueListener, WatchedFileHandler
@@ -24,13 +23,12 @@ _USAGE = re.compile(rb'[,{]\s*"(prompt|completion)_tokens":\s*(\d{1,12})')
 class AccessLog:
     """A thread does the writing, so that a slow disk delays no request. A file that is rotated is opened anew."""
 
-    def __init__(self, path: Path, routes: Container[str]) -> None:
+    def __init__(self, path: Path) -> None:
         try:
             self._file = _File(path, encoding="utf-8")
         except OSError as cause:
             message = f"cannot write the access log {path}: {cause.strerror}"
             raise InputError(error(Code.FILE_UNREADABLE, message, location=Location(str(path)))) from cause
-        self._routes = routes
         self._lines: Queue[logging.LogRecord] = Queue()
         self._writer = QueueListener(self._lines, self._file)
         self._writer.start()
@@ -46,7 +44,7 @@ class AccessLog:
             "id": exchange.id,
             "address": request.remote,
             "key": exchange.client.name or None,
-            "route": request.path if request.path in self._routes else None,
+            "route": exchange.route,
             "model": exchange.model,
             "replica": exchange.replica,
             "status": exchange.status,

@@ -20,7 +20,8 @@ class Exchange:
     """Filled in as the request goes, and read at its end by the metrics and the access log."""
 
     client: Client = ANYONE
-    is_inference = False
+    route: str | None = None
+    """The path, when it is one that the gateway serves."""
     model: str | None = None
     """Always a name from the config, never the client's text."""
     replica: str | None = None

@@ -12,7 +12,6 @@ from moorage.gateway.access import Access
 from moorage.gateway.errors import ApiError
 from moorage.gateway.exchange import REQUEST_ID, Exchange
 from moorage.gateway.guard import Needs, admit
-from moorage.gateway.paths import INFERENCE_PATHS
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class Front:
     def __init__(self, doors: Mapping[str, Door], access: Access, on_end: Sequence[Callable[[Exchange], None]]) -> None:
         """A path that ends in `*` is a prefix."""
         self._doors, self._access, self._on_end = doors, access, on_end
-        self._prefixes = {path[:-1]: door for path, door in doors.items() if path.endswith("*")}
+        self._prefixes = [path for path in doors if path.endswith("*")]
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         exchange = Exchange(request)
@@ -45,8 +44,8 @@ class Front:
 
     async def _answer(self, exchange: Exchange) -> web.StreamResponse:
         request = exchange.request
-        door = self._doors.get(request.path) or self._by_prefix(request.path)
-        exchange.is_inference = request.path in INFERENCE_PATHS
+        exchange.route = request.path if request.path in self._doors else self._by_prefix(request.path)
+        door = self._doors.get(exchange.route or "")
         try:
             exchange.client = admit(request, door.needs if door else Needs.KEY, self._access)
             if door is None:
@@ -69,8 +68,8 @@ class Front:
             exchange.error = "internal_error"
             return ApiError(500, exchange.error, "The gateway failed on this request. Its log has more.").response()
 
-    def _by_prefix(self, path: str) -> Door | None:
-        return next((door for prefix, door in self._prefixes.items() if path.startswith(prefix)), None)
+    def _by_prefix(self, path: str) -> str | None:
+        return next((prefix for prefix in self._prefixes if path.startswith(prefix[:-1])), None)
 
 
 def _no_such_route(path: str, doors: Mapping[str, Door]) -> str:

@@ -56,6 +56,11 @@ class Gateway:
         self.doors: dict[str, Door] = {}
 
     async def start(self, sock: socket.socket) -> None:
+        on_end = [self._bodies.release, self._tallies.count]
+        if self._access_log:
+            access_log = AccessLog(self._access_log)
+            self._on_close.callback(access_log.close)
+            on_end.append(access_log.write)
         allow_many_connections()
         engines = Engines()
         self._on_close.push_async_callback(engines.close)
@@ -64,11 +69,6 @@ class Gateway:
             self._routes.listeners.append(listener)
             self._on_close.callback(self._routes.listeners.remove, listener)
         self.doors = self._doors(Inference(self._routes, self._bodies, self._dispatcher, engines, self._tallies))
-        on_end = [self._bodies.release, self._tallies.count]
-        if self._access_log:
-            access_log = AccessLog(self._access_log, self.doors)
-            self._on_close.callback(access_log.close)
-            on_end.append(access_log.write)
         # Cancelling the handler of a client that left is what closes its request to the engine.
         server = web.Server(
             Front(self.doors, self._access, on_end).handle,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from moorage.engines.metrics import EngineMetrics
 from moorage.gateway.exchange import Exchange
+from moorage.gateway.paths import INFERENCE_PATHS
 from moorage.runtime.routes import Endpoint, Routes
 
 WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -43,7 +44,7 @@ class Tallies:
         self._last_seen: dict[Endpoint, tuple[str, EngineMetrics]] = {}
 
     def count(self, exchange: Exchange) -> None:
-        if not exchange.is_inference:
+        if exchange.route not in INFERENCE_PATHS:
             return
         tally = self.by_model[exchange.model or NO_MODEL]
         tally.statuses[exchange.status] += 1

@@ -1,0 +1,144 @@
+"""Metrics, the files that use them, the access log, and the live view."""
+
+import asyncio
+import io
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from gateway.rig import until
+from gateway.statuses import busy_cluster
+from gateway.toy import Fault
+from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
+from support.serving import ROOT
+
+from moorage.app.admin_client import AdminClient
+from moorage.engines.metrics import EngineMetrics
+from moorage.spec.findings import InputError
+from moorage.spec.units import GIB
+from moorage.views.status_live import live_view
+
+MONITORING = ROOT / "deploy" / "monitoring"
+
+
+async def scrape(rig):
+    page = (await rig.ask("GET", "/metrics", key=rig.token)).body.decode()
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    series = {(sample.name.removeprefix("moorage_"), *sample.labels.values()): sample.value for sample in samples}
+    assert len(series) == len(samples)
+    return series
+
+
+async def test_metrics_count_what_happened(rig):
+    await rig.start(2, aliases="gpt-4o")
+    rig.next_faults(Fault("500"), None, Fault("eof", 3), None, Fault("eof", 3))
+    await rig.chat(model="gpt-4o")
+    await rig.chat(stream=True)
+    await rig.chat(stream=True, n=2)
+    await rig.chat(model="<nobody>")
+    series = await scrape(rig)
+    assert series["requests_total", "chat", "200"] == 3 and series["requests_total", "", "404"] == 1
+    assert series["errors_total", "stream_interrupted", "chat"] == 1
+    assert (series["retries_total", "chat"], series["streams_resumed_total", "chat"]) == (2, 1)
+    assert series["time_to_first_token_seconds_count", "chat"] == 2
+    assert series["time_between_tokens_seconds_count", "chat"] > 2
+    assert series["request_duration_seconds_bucket", "+Inf", "chat"] == 3
+    assert "nobody" not in str(series) and "gpt-4o" not in str(series)
+
+
+async def test_metrics_give_the_plan_beside_what_engines_report(rig):
+    [toy] = await rig.start()
+    rig.reported = busy_cluster()
+    toy.endpoint.metrics = EngineMetrics(cache_usage=0.25)
+    series = await scrape(rig)
+    assert series["kv_cache_planned_tokens", "chat", "chat/0"] == 262_144
+    assert series["kv_cache_measured_tokens", "chat", "chat/0"] == 268_304
+    assert series["kv_cache_usage_ratio", "chat", "chat/0"] == 0.25
+    assert series["memory_planned_bytes", "1", "chat", "big-0", "weights", "chat/0"] == 33 * GIB
+    assert (series["replicas", "coder", "restarting"], series["replica_restarts_total", "coder", "coder/1"]) == (1, 1)
+
+
+async def test_token_totals_outlast_an_engine(rig):
+    [first] = await rig.start()
+    first.endpoint.metrics = EngineMetrics(generation_tokens=100)
+    await scrape(rig)
+    first.endpoint.metrics = EngineMetrics(generation_tokens=120)
+    rig.lose(first)
+    (await rig.add_replica()).endpoint.metrics = EngineMetrics(generation_tokens=5)
+    assert [(await scrape(rig))["generation_tokens_total", "chat"] for _ in range(2)] == [125, 125]
+
+
+async def test_the_dashboard_file_the_alerts_and_the_manual_name_only_real_metrics(rig):
+    [toy] = await rig.start()
+    rig.reported, toy.endpoint.metrics = busy_cluster(), EngineMetrics(cache_usage=0.25)
+    await rig.chat(model="missing")
+    real = {name for name, *_ in await scrape(rig)}
+    json.loads((MONITORING / "grafana.json").read_text())
+    for path in (MONITORING / "grafana.json", MONITORING / "alerts.yaml"):
+        named = set(re.findall(r"moorage_(\w+)", path.read_text()))
+        assert named and named <= real
+    families = {re.sub("_(bucket|count|sum)$", "", name) for name in real if not name.startswith("process_")}
+    assert set(re.findall(r"moorage_(\w+)", (ROOT / "docs" / "monitoring.md").read_text())) == families
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, which comes with Prometheus")
+def test_prometheus_accepts_the_alerts():
+    subprocess.run(["promtool", "check", "rules", MONITORING / "alerts.yaml"], check=True)
+
+
+async def test_the_access_log_has_a_line_for_each_request_and_no_text_or_key(rig):
+    path = rig.folder / "access.log"
+    await rig.start(access_log=path, keys={"team": {"key": "sk-secret"}})
+    secret = [{"role": "user", "content": "my secret"}]
+    whole = await rig.chat(key="sk-secret", messages=secret, max_tokens=3)
+    await rig.chat(key="sk-secret", messages=secret, max_tokens=5, stream=True, stream_options={"include_usage": True})
+    await rig.chat(key="sk-secret", model="secret")
+    await rig.ask("GET", "/secret?key=secret", key="wrong-secret")
+    await rig.ask("GET", "/health")
+    await rig.gateway.close()
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [
+        (line["key"], line["model"], line["status"], line["error"], line["completion_tokens"]) for line in lines
+    ] == [
+        ("team", "chat", 200, None, 3),
+        ("team", "chat", 200, None, 5),
+        ("team", None, 404, "model_not_found", None),
+        (None, None, 401, "invalid_api_key", None),
+    ]
+    assert (lines[0]["id"], lines[0]["replica"]) == (whole.headers["X-Request-Id"], "chat/0")
+    assert not re.search("secret|tide", path.read_text())
+
+
+async def test_a_rotated_access_log_is_opened_anew(rig):
+    path = rig.folder / "access.log"
+    await rig.start(access_log=path)
+    path.rename(rig.folder / "access.log.1")
+    await rig.chat()
+    await until(lambda: path.exists() and path.read_text().endswith("\n"))
+
+
+async def test_an_access_log_that_cannot_be_written_is_a_finding(rig):
+    with pytest.raises(InputError, match="cannot write the access log"):
+        await rig.start(access_log=rig.folder / "missing" / "access.log")
+
+
+async def test_the_live_view_shows_traffic_cards_and_events_as_plain_text(rig, monkeypatch):
+    monkeypatch.setattr("moorage.gateway.server.SAMPLE_SECONDS", 0.05)
+    [toy] = await rig.start()
+    rig.reported, toy.endpoint.metrics = busy_cluster(), EngineMetrics(cache_usage=0.5)
+    rig.journal.record("coder/1", "[red]killed\x1b[2J")
+    await rig.chat(stream=True)
+    await asyncio.sleep(0.12)
+    overview = await asyncio.to_thread(AdminClient(rig.url).overview)
+    assert sum(overview["traffic"]["chat"]["requests"]) == 1
+    console = Console(file=io.StringIO(), width=80)
+    console.print(live_view(rig.url, overview))
+    text = console.file.getvalue()
+    print(text)
+    assert re.search(r"^chat +2/2 +31 .* s +0 .*█", text, re.MULTILINE)
+    assert re.search(r"^big-0 gpu 0 +\[#+\++=+-+\.+\] +75.5 GiB +chat/0", text, re.MULTILINE)
+    assert re.search(r"^big-1 gpu 2 +\[\?+\.+\]", text, re.MULTILINE)
+    assert "coder/1 [red]killed\\x1b[2J" in text

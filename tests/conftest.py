@@ -1,5 +1,6 @@
 import pytest
 from support import scripted_engine
+from support.serving import tiny_model
 
 pytest_plugins = ["support.cards", "support.vllm"]
 
@@ -7,3 +8,18 @@ pytest_plugins = ["support.cards", "support.vllm"]
 @pytest.fixture(scope="session")
 def scripted_command(tmp_path_factory):
     return scripted_engine.install(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture
+def scripted(scripted_command, tmp_path):
+    """`scripted(chat={"replicas": 2})` is a config whose models run on the scripted engine, recorded in `tmp_path`."""
+
+    def config(top=None, **models):
+        def entry(keys):
+            env = {"SCRIPTED_RECORD": str(tmp_path), **keys.get("env", {})}
+            return keys if "url" in keys else {"model": tiny_model(tmp_path), **keys, "env": env}
+
+        entries = {name: entry(keys) for name, keys in models.items()}
+        return {"engines": {"vllm": {"command": scripted_command}}, "models": entries, **(top or {})}
+
+    return config

@@ -11,15 +11,25 @@ H100 = ("NVIDIA H100 80GB HBM3", 81559, 469, 9, 0)
 A100 = ("NVIDIA A100-SXM4-80GB", 81920, 768, 8, 0)
 RTX_3070 = ("NVIDIA GeForce RTX 3070", 8192, 225, 8, 6)
 
+_RAM_OF_A_GPU_SERVER = """
+import psutil
+real = psutil.virtual_memory
+psutil.virtual_memory = lambda: real()._replace(total=2**40, available=2**40)
+"""
+
 
 @pytest.fixture(scope="session")
 def fake_cards(tmp_path_factory):
     """`fake_cards(H100, H100, used_mib=[0, 900])` gives the environment of a node with those cards."""
     if not shutil.which("cc"):
         pytest.skip("a C compiler builds the stand-in for NVML")
-    folder = tmp_path_factory.mktemp("nvml")
+    return build(tmp_path_factory.mktemp("nvml"))
+
+
+def build(folder):
     source = Path(__file__).with_name("fake_nvml.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    (folder / "sitecustomize.py").write_text(_RAM_OF_A_GPU_SERVER)
 
     def environment(*cards, used_mib=(), node="local"):
         used = [*used_mib, *[0] * len(cards)]
@@ -27,6 +37,6 @@ def fake_cards(tmp_path_factory):
         listed = "".join(
             f"{name}:{total}:{kept}:{mib}:{major}:{minor};" for (name, total, kept, major, minor), mib in rows
         )
-        return {"LD_LIBRARY_PATH": str(folder), "FAKE_CARDS": listed, "FAKE_NODE": node}
+        return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": str(folder), "FAKE_CARDS": listed, "FAKE_NODE": node}
 
     return environment

@@ -1,6 +1,6 @@
 """Stands in for the `vllm` command where a test is about faults, load or placement rather than models.
 
-It counts: the answer to anything is " 0 1 2 ...", a number a token, and a continued answer goes on from its last number.
+It counts: every answer is " 0 1 2 ...", a number a token, and a continued answer goes on from its last number.
 Variables script it: SCRIPTED_DELAY (seconds a token), SCRIPTED_START (seconds to start), SCRIPTED_CRASH (a line to
 print before exiting with code 1), SCRIPTED_RECORD (a folder that gets each start's arguments and environment).
 The prompt `poison` kills it.

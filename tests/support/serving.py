@@ -6,9 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,6 +29,29 @@ ADMIN_TOKEN = "admin-token-for-tests"
 def moorage(*words, env=None, timeout=120):
     env = {**os.environ, "COLUMNS": "200", "MOORAGE_ADMIN_TOKEN": ADMIN_TOKEN, **(env or {})}
     return subprocess.run([MOORAGE, *map(str, words)], env=env, capture_output=True, text=True, timeout=timeout)
+
+
+def codes(report):
+    return [finding["code"] for finding in report["findings"]]
+
+
+@contextmanager
+def traffic(*requests, clients=2):
+    """Repeats each request on some threads until the block ends. Yields the answers; a failure is raised at the end."""
+    answers, done = [], threading.Event()
+
+    def repeat(request):
+        while not done.is_set():
+            answers.append(request())
+
+    with ThreadPoolExecutor(len(requests) * clients) as pool:
+        runs = [pool.submit(repeat, request) for request in requests for _ in range(clients)]
+        try:
+            yield answers
+        finally:
+            done.set()
+        for run in runs:
+            run.result()
 
 
 def wait_for(condition, timeout=60, every=0.05):
@@ -114,6 +140,25 @@ class Served:
             return all(replica["state"] == "ready" for replica in self.replicas())
 
         wait_for(ready, timeout, every=0.2)
+
+    def ask(self, model, tokens=4, **fields):
+        messages = [{"role": "user", "content": "Count."}]
+        answer = self.client.chat.completions.create(model=model, messages=messages, max_tokens=tokens, **fields)
+        return answer.choices[0].message.content
+
+    def stream(self, model, tokens, **fields):
+        """The pieces of an answer, as they come."""
+        messages = [{"role": "user", "content": "Count."}]
+        chunks = self.client.chat.completions.create(
+            model=model, messages=messages, max_tokens=tokens, stream=True, **fields
+        )
+        return (chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+
+    def apply(self, folder, config, *flags):
+        """The exit code and the JSON answer."""
+        with tempfile.TemporaryDirectory(dir=folder) as other:
+            done = self.run("apply", write_config(other, config), "--json", *flags, timeout=400)
+        return done.returncode, json.loads(done.stdout)
 
     def run(self, *words, **options):
         """Another command, such as `status`, aimed at this server."""

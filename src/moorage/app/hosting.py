@@ -1,5 +1,6 @@
 """Picks where a server's engines run: this machine, a Ray cluster, or a rehearsal of one."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -33,7 +34,8 @@ def open_host(
         if rehearse:
             tell(f"starting {len(rehearse.nodes)} nodes on this machine")
             ray = stack.enter_context(local_cluster({node.name: len(node.gpus) for node in rehearse.nodes}))
-        # Ray reads its variables when it is imported, and a rehearsal has only just set them.
+        # Ray reads its variables when it is imported. Without this one it prints a stack dump on SIGTERM.
+        os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
         from moorage.runtime.on_ray import connection, ray_host
 
         tell(f"joining {ray}")

@@ -6,19 +6,23 @@ the same proof and the same verifier, on a smaller problem.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import TypeVar
 
-from moorage.planning.planner import make_plan
-from moorage.planning.problem import Problem
+from moorage.planning.advice.refusals import why_not_alone
+from moorage.planning.advice.wording import word
+from moorage.planning.assembly import assemble
+from moorage.planning.packing.search import Search, Solution
+from moorage.planning.packing.settling import settle
+from moorage.planning.problem import Counts, Problem
 from moorage.planning.room import Device, empty_room
 from moorage.sizing.memory import host_bytes
 from moorage.sizing.profiles import Profile, profile_for
 from moorage.sizing.settings import Settings, settings_for
 from moorage.spec.cluster import Cluster
 from moorage.spec.config import Replicas
-from moorage.spec.findings import Code, Finding, Severity
+from moorage.spec.findings import Code, Finding, error
 from moorage.spec.plan import Replica
 
 T = TypeVar("T")
@@ -26,57 +30,61 @@ T = TypeVar("T")
 _CHOSEN = ("runner", "dtype", "tensor_parallel_size", "pipeline_parallel_size", "layers_per_stage", "max_model_len")
 
 
-@dataclass(frozen=True)
-class Additions:
-    replicas: tuple[Replica, ...]
-    findings: tuple[Finding, ...]
-    """Why the rest have no place."""
-    complete: bool
-
-
 def place_beside(
-    problem: Problem, staying: Sequence[Replica], more: Mapping[str, int], lengths: Mapping[str, int]
-) -> Additions:
-    """Place as many of `more` as fit, by priority. A model in `lengths` keeps that `max_model_len`."""
-    models, wanted = problem.config.models, sum(more.values())
-    have = Counter(replica.model for replica in staying)
-    cluster = with_taken(problem, problem.cluster, staying)
-
-    def attempt(ranges: Mapping[str, tuple[int, int]], spare: str) -> Additions:
-        entries = {}
-        for name, (least, most) in ranges.items():
-            length = models[name].max_model_len or lengths.get(name)
-            entries[name] = models[name].model_copy(
-                update={"replicas": Replicas(min=least, max=most), "max_model_len": length}
-            )
-        config = problem.config.model_copy(update={"models": entries, "spare": spare, "survive": None})
-        plan = make_plan(Problem(config, cluster, problem.shapes), allow_partial=True)
-        refusals = (
-            each for each in plan.findings if each.severity is Severity.ERROR or each.code is Code.MODEL_LEFT_OUT
-        )
-        return Additions(_numbered(plan.replicas, staying), tuple(refusals), len(plan.replicas) == wanted)
-
-    if not wanted:
-        return Additions((), (), complete=True)
+    problem: Problem, staying: Sequence[Replica], more: Counts, lengths: Mapping[str, int]
+) -> tuple[Replica, ...] | None:
+    """All of `more`, or None. A model in `lengths` keeps that `max_model_len`."""
+    if not more:
+        return ()
+    attempts = [({name: Replicas(min=number) for name, number in more.items()}, "keep")]
     if problem.config.spare == "cache" and not problem.config.survive:
-        # Caches may grow only if the replicas that can still come are in the picture.
-        room_for = {name: model.replicas.ceiling - have[name] for name, model in problem.config.placed_models.items()}
-        ranges = {name: (more.get(name, 0), most) for name, most in room_for.items() if most > 0}
-        if (generous := attempt(ranges, "cache")).complete:
-            return generous
-    return attempt({name: (number, number) for name, number in more.items() if number}, "keep")
+        # Caches may grow only when the replicas that can still come are in the picture.
+        have = Counter(replica.model for replica in staying)
+        to_come = {name: model.replicas.ceiling - have[name] for name, model in problem.config.placed_models.items()}
+        ranges = {name: Replicas(min=more.get(name, 0), max=most) for name, most in to_come.items() if most > 0}
+        attempts.insert(0, (ranges, "cache"))
+    for ranges, spare in attempts:
+        search = Search(_smaller(problem, staying, ranges, lengths, spare))
+        if isinstance(found := settle(search, search.problem.counts, None), Solution):
+            return _numbered(assemble(search, found, search.problem.counts, None).replicas, staying)
+    return None
 
 
-def fewest(candidates: Sequence[T], suffice: Callable[[Sequence[T]], bool]) -> list[T] | None:
-    """A set that suffices and from which none can be dropped, taking earlier candidates before later ones."""
-    if not suffice(candidates):
+def why_no_place(problem: Problem, staying: Sequence[Replica], name: str, lengths: Mapping[str, int]) -> Finding:
+    """Why one more replica of a model does not fit."""
+    search = Search(_smaller(problem, staying, {name: Replicas(min=1)}, lengths, "keep"))
+    if refusal := why_not_alone(search, name):
+        return word(refusal, search.problem)[0]
+    message = f"no place was found for {name} before the search ended"
+    return error(Code.SEARCH_LIMIT_REACHED, message, model=name, location=problem.config.locate("models", name))
+
+
+def _smaller(
+    problem: Problem, staying: Sequence[Replica], ranges: Mapping[str, Replicas], lengths: Mapping[str, int], spare: str
+) -> Problem:
+    models = {}
+    for name, replicas in ranges.items():
+        model = problem.config.models[name]
+        length = model.max_model_len or lengths.get(name)
+        models[name] = model.model_copy(update={"replicas": replicas, "max_model_len": length})
+    config = problem.config.model_copy(update={"models": models, "spare": spare, "survive": None})
+    return Problem(config, with_taken(problem, problem.cluster, staying), problem.shapes)
+
+
+def with_fewest(
+    candidates: Sequence[Replica], attempt: Callable[[Sequence[Replica]], T | None]
+) -> tuple[list[Replica], T] | None:
+    """The candidates that must go for `attempt` to succeed, with its result. Earlier ones go before later ones."""
+    if (result := attempt([])) is not None:
+        return [], result
+    if not candidates or (result := attempt(candidates)) is None:
         return None
-    chosen = list(candidates)
+    gone = list(candidates)
     for candidate in reversed(candidates):
-        without = [each for each in chosen if each is not candidate]
-        if suffice(without):
-            chosen = without
-    return chosen
+        fewer = [each for each in gone if each is not candidate]
+        if fewer and (better := attempt(fewer)) is not None:
+            gone, result = fewer, better
+    return gone, result
 
 
 def still_placed(problem: Problem, replicas: Iterable[Replica]) -> list[Replica]:

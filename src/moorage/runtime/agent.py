@@ -1,22 +1,25 @@
 """The node agent: the only code that starts engines. An object on this machine, an actor on a Ray node.
 
-Every method but `survey` returns at once; the controller learns what came of it from `observe`.
+While it serves, every method returns at once; the controller learns what came of it from `observe`.
 """
 
 import os
 import socket
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import psutil
 
+from moorage.runtime.examining import examine, unreachable
 from moorage.runtime.fetcher import Fetch, Fetcher
 from moorage.runtime.hardware import detect_node
 from moorage.runtime.order import Order, Surroundings, command_for, secrets_in
 from moorage.runtime.processes import Process
 from moorage.runtime.sources import Source
+from moorage.spec.checkup import NodeFacts
 from moorage.spec.cluster import Node
 from moorage.spec.config import Config
 
@@ -47,9 +50,21 @@ class Agent:
         self._engines: dict[str, _Engine] = {}
         self._fetcher = Fetcher()
         self._recent_ports: list[int] = []
+        self._door: socket.socket | None = None
 
     def survey(self, config: Config, cuda_visible_devices: str | None) -> Node:
         return detect_node(config, cuda_visible_devices)
+
+    def examine(self, config: Config) -> NodeFacts:
+        return examine(config)
+
+    def open_door(self) -> int:
+        """A port that other nodes can knock at, as an engine's ranks would."""
+        self._door = socket.create_server((self._address, 0), backlog=socket.SOMAXCONN)
+        return int(self._door.getsockname()[1])
+
+    def knock(self, doors: Mapping[str, tuple[str, int]]) -> tuple[str, ...]:
+        return unreachable(doors)
 
     def fetch(self, source: Source, token: str | None) -> Fetch:
         return self._fetcher.poll(source, token)
@@ -93,6 +108,8 @@ class Agent:
     def close(self) -> None:
         """Kill everything, at once."""
         self._fetcher.end_abandoned(after=0)
+        if self._door:
+            self._door.close()
         for engine in list(self._engines.values()):
             engine.process.kill()
             engine.files.close()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from moorage.planning.problem import Problem
-from moorage.planning.replanning import Additions, fewest, place_beside, still_placed
+from moorage.planning.replanning import place_beside, still_placed, why_no_place, with_fewest
 from moorage.spec.findings import Finding
 from moorage.spec.plan import Replica
 
@@ -43,9 +43,7 @@ def arrange(problem: Problem, demand: Demand) -> Arrangement:
     draft = _Draft(problem, demand)
     draft.restore_minimums()
     for claim in demand.claims:
-        while draft.count(claim.model) < demand.counts[claim.model]:
-            if not draft.add({claim.model: 1}, claim.may_evict):
-                break
+        draft.add_or_say_why(claim.model, demand.counts[claim.model], claim.may_evict)
     return Arrangement(tuple(draft.replicas), tuple(draft.evicted), tuple(draft.findings))
 
 
@@ -79,36 +77,35 @@ class _Draft:
         """Replicas above a `min` make room. Those within one do so only for a more important model that has none."""
         missing = self._missing()
         surplus = sorted(above_min(self._problem, self.replicas), key=self._priority)
-        if not missing or self.add(missing, surplus, or_say_why=False):
+        if not missing or self.add(missing, surplus):
             return
         for priority in sorted({self._models[name].priority for name in missing}, reverse=True):
             for name in [name for name in missing if self._models[name].priority == priority and not self.count(name)]:
                 lesser = [each for each in self.replicas if self._priority(each) < priority and each not in surplus]
                 lesser.sort(key=lambda replica: (-replica.index, self._priority(replica)))
-                self.add({name: 1}, [*surplus, *lesser], or_say_why=False)
+                self.add({name: 1}, [*surplus, *lesser])
         for name in sorted(self._missing(), key=lambda name: -self._models[name].priority):
-            while name in self._missing() and self.add({name: 1}, surplus):
-                pass
+            self.add_or_say_why(name, self._models[name].replicas.min, surplus)
 
-    def add(self, more: Mapping[str, int], may_evict: Sequence[Replica], *, or_say_why: bool = True) -> bool:
+    def add(self, more: Mapping[str, int], may_evict: Sequence[Replica]) -> bool:
         """All of `more`, at the cost of the fewest evictions; or nothing."""
-        additions = self._beside([], more)
-        candidates = [replica for replica in may_evict if replica in self.replicas]
-        if not additions.complete:
-            leaving = fewest(candidates, lambda gone: bool(gone) and self._beside(gone, more).complete)
-            if leaving is None:
-                self.findings += additions.findings if or_say_why else ()
-                return False
-            additions = self._beside(leaving, more)
-            self.evicted += leaving
-            self.replicas = [replica for replica in self.replicas if replica not in leaving]
-        self.replicas += additions.replicas
-        return True
 
-    def _beside(self, gone: Sequence[Replica], more: Mapping[str, int]) -> Additions:
-        staying = [replica for replica in self.replicas if replica not in gone]
-        lengths = {**self._demand.lengths, **{replica.model: replica.max_model_len for replica in staying}}
-        return place_beside(self._problem, staying, more, lengths)
+        def beside_all_but(gone: Sequence[Replica]) -> tuple[Replica, ...] | None:
+            staying = [replica for replica in self.replicas if replica not in gone]
+            return place_beside(self._problem, staying, more, self._demand.lengths)
+
+        found = with_fewest([replica for replica in may_evict if replica in self.replicas], beside_all_but)
+        if found:
+            leaving, added = found
+            self.evicted += leaving
+            self.replicas = [*(replica for replica in self.replicas if replica not in leaving), *added]
+        return found is not None
+
+    def add_or_say_why(self, name: str, up_to: int, may_evict: Sequence[Replica]) -> None:
+        while self.count(name) < up_to:
+            if not self.add({name: 1}, may_evict):
+                self.findings.append(why_no_place(self._problem, self.replicas, name, self._demand.lengths))
+                return
 
     def _missing(self) -> dict[str, int]:
         short = {name: self._models[name].replicas.min - self.count(name) for name in self._demand.counts}

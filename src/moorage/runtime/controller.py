@@ -77,7 +77,7 @@ class Controller:
         self._news = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
         self._scales: dict[str, Scale] = {}
-        self._have_served: set[str] = set()
+        self._served_at: dict[str, float] = {}
         self._last_planned: tuple[Cluster, Deployment, Demand] | None = None
         self._unplaced: tuple[Finding, ...] = ()
         self._capacity: Mapping[Device, int] = {}
@@ -200,13 +200,11 @@ class Controller:
             route, instances = self.routes.models[name], by_model[name]
             rehearsed = (each.assignment.stand_in.max_model_len for each in instances if each.assignment.stand_in)
             route.max_model_len = min(rehearsed, default=self.intent.lengths.get(name))
-            has_served, why = name in self._have_served, self._why_unplaced(name)
-            changed |= reporting.update_route(
-                route, instances, self.fleet.runs, has_served=has_served, why_unplaced=why
-            )
+            down_for, why = now - self._served_at[name] if name in self._served_at else None, self._why_unplaced(name)
+            changed |= reporting.update_route(route, instances, self.fleet.runs, down_for=down_for, why_unplaced=why)
             route.required = bool(route.model.replicas.min) and name not in self.intent.left_out
             if route.endpoints:
-                self._have_served.add(name)
+                self._served_at[name] = now
         if changed:
             self.routes.announce()
 
@@ -216,12 +214,14 @@ class Controller:
             async with self.planning:
                 if self.winding_down_since:
                     return
-                await self.roster.refresh(self.intent.deployment.config, short_of_room=bool(self._unplaced))
+                # In this order, so that no replica is still assigned to a node by the time it returns.
+                await self.roster.abandon_lost()
                 try:
                     await self._replan()
                     await self.roster.hold(self._cards(self.intent))
                 except CannotRunError as refusal:
                     self._last_planned, self._unplaced = None, refusal.findings
+                await self.roster.look_for_more(self.intent.deployment.config, short_of_room=bool(self._unplaced))
 
     async def _replan(self) -> None:
         intent, problem, demand = self.intent, self.problem(), self._demand()

@@ -5,7 +5,6 @@ Each line that it prints is JSON: {"progress": text}, and last {"folder": path} 
 
 import errno
 import json
-import shutil
 import sys
 import threading
 import time
@@ -18,7 +17,7 @@ import httpx2
 from huggingface_hub import constants, errors, hf_hub_download, model_info
 from tqdm import tqdm
 
-from moorage.runtime.sources import Need, Source, files_needed, has_all_weights, is_weights
+from moorage.runtime.sources import Need, Source, files_needed, free_bytes_at, has_all_weights, is_weights
 from moorage.spec.findings import Code
 from moorage.spec.units import MIB, format_size
 
@@ -93,7 +92,7 @@ def _bytes_to_fetch(source: Source, name: str) -> int:
 
 def _check_disk(source: Source, size: int) -> None:
     cache = Path(constants.HF_HUB_CACHE)
-    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    free = free_bytes_at(cache)
     if size and size + DISK_HEADROOM_BYTES > free:
         message = f"{source.name} needs {format_size(size)}, and {cache} has {format_size(free)} free"
         raise DownloadError(Code.DISK_FULL, message, _FREE_SOME)

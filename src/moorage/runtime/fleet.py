@@ -97,11 +97,9 @@ class Fleet:
                 self._begin(id_, self.runs[id_].start(self._session))
             case Phase.READY | Phase.DRAINING:
                 self._begin(id_, self.runs[id_].watch(self._session, assignment.model.timeouts.stall))
-            case Phase.STOPPING if id_ in self.runs:
+            case Phase.STOPPING:
                 self.runs[id_].endpoint.lost = True
                 self._begin(id_, self.runs[id_].stop(gently=before.phase is Phase.DRAINING and not before.fault))
-            case Phase.STOPPING:
-                self._note(id_, done=True)
             case Phase.RESTING | Phase.FAILED:
                 self.runs.pop(id_, None)
             case Phase.GONE:

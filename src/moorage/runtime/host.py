@@ -32,6 +32,9 @@ class Host(Protocol):
 
     def address_of(self, node: str) -> str: ...
 
+    def gpus_counted_on(self, node: str) -> int | None:
+        """By whoever leases them to us, if anyone does."""
+
     async def call(self, node: str, method: Callable[Concatenate[Agent, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a node's agent. Calls to one node run in the order they were made."""
 

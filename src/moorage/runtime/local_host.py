@@ -40,6 +40,9 @@ class LocalHost:
     def address_of(self, node: str) -> str:
         return "127.0.0.1"
 
+    def gpus_counted_on(self, node: str) -> int | None:
+        return None
+
     async def call(self, node: str, method: Callable[Concatenate[Agent, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return method(self._agent, *args, **kwargs)

@@ -52,7 +52,10 @@ def _keep_up(instance: Instance, seen: Seen) -> Move | None:
     id_, elapsed = instance.assignment.id, seen.now - instance.since
     fault = instance.fault or _overdue(instance, elapsed)
     match instance.phase:
-        case Phase.DOWNLOADING | Phase.STARTING | Phase.READY | Phase.DRAINING if fault:
+        case Phase.DOWNLOADING if fault:
+            keeps_failing = instance.failed_starts + 1 >= MAX_FAILED_STARTS
+            return Move(id_, Phase.FAILED if keeps_failing else Phase.RESTING, fault.summary, fault)
+        case Phase.STARTING | Phase.READY | Phase.DRAINING if fault:
             return Move(id_, Phase.STOPPING, fault.summary, fault)
         case Phase.DOWNLOADING if instance.done:
             return Move(id_, Phase.WAITING)

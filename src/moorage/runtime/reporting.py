@@ -10,6 +10,9 @@ from moorage.spec.config import Config
 from moorage.spec.findings import Finding, Fix, Severity
 from moorage.spec.status import ModelStatus, ReplicaStatus, State
 
+HOPE_SECONDS = 30
+"""How long requests wait for a model that has lost its place, in case its node comes straight back."""
+
 _STATES = {
     Phase.DOWNLOADING: State.DOWNLOADING,
     Phase.WAITING: State.PENDING,
@@ -59,12 +62,17 @@ def failure_of(instance: Instance, config: Config) -> Finding:
 
 
 def update_route(
-    route: Route, instances: Sequence[Instance], runs: Mapping[str, Run], *, has_served: bool, why_unplaced: str | None
+    route: Route,
+    instances: Sequence[Instance],
+    runs: Mapping[str, Run],
+    *,
+    down_for: float | None,
+    why_unplaced: str | None,
 ) -> bool:
-    """`instances` are the model's own. Returns whether the gateway needs to hear of it."""
+    """`instances` are the model's own, and `down_for` is None if it never served. Returns whether the route changed."""
     endpoints = [runs[each.assignment.id].endpoint for each in instances if each.phase is Phase.READY]
     coming = [each for each in instances if each.phase not in (Phase.FAILED, Phase.DRAINING)]
-    on_demand = not route.model.replicas.min
+    on_demand, has_served = not route.model.replicas.min, down_for is not None
     before = route.endpoints, route.worth_waiting
     route.endpoints = endpoints
     if instances and all(each.phase is Phase.FAILED for each in instances):
@@ -74,6 +82,6 @@ def update_route(
         route.worth_waiting = on_demand or has_served
         route.why_unavailable = "it is restarting" if has_served and not on_demand else "it is loading"
     else:
-        route.worth_waiting = on_demand or (has_served and why_unplaced is None)
-        route.why_unavailable = "there is no room to start it" if why_unplaced else "it is loading"
+        route.worth_waiting = on_demand or (down_for is not None and down_for < HOPE_SECONDS)
+        route.why_unavailable = "there is no room to start it" if why_unplaced else "it is being placed"
     return before != (route.endpoints, route.worth_waiting)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from moorage.engines.releases import too_old
 from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
-from moorage.planning.replanning import Additions, fewest, place_beside, still_placed, with_taken
+from moorage.planning.replanning import place_beside, still_placed, with_fewest, with_taken
 from moorage.runtime.arranging import above_min
 from moorage.runtime.assignment import Assignment
 from moorage.spec.change import Change, ChangeKind
@@ -52,46 +52,43 @@ def _differing_keys(old: Section, new: Section) -> tuple[str, ...]:
 
 
 def roll_out(old: Problem, new: Problem, running: Sequence[Assignment], lengths: Mapping[str, int]) -> Rollout:
-    """Best is room for the new replicas beside all that serve; next, in place of their forerunners; last, of others."""
+    """Best is room for the new replicas beside all that serve; next, in their forerunners' place; last, in others'."""
     models = new.config.placed_models
+    unchanged = {name for name, model in models.items() if runs_the_same(old.config.models.get(name), model)}
+    plan, needed = make_plan(new, must_survive=False), _needed(old, new, running, unchanged)
+    refused = plan.verdict is Verdict.FAILS
+    if refused and needed == new.counts:
+        return Rollout(plan.findings)
+
     valid = [each for each in running if _still_valid(each, new.config)]
     kept = _within_counts(new, still_placed(new, [each.replica for each in valid]))
-    outgoing = [each.replica for each in running if each.replica.model in models and each.replica not in kept]
-    outgoing = [replica for replica in outgoing if replica not in above_min(old, [each.replica for each in running])]
-    surplus = sorted(above_min(new, kept), key=lambda replica: models[replica.model].priority)
-    others = sorted((each for each in kept if each not in surplus), key=lambda each: models[each.model].priority)
+    replicas = [each.replica for each in running]
+    # Whatever is removed, or above its `min`, just drains. The rest serves until its successor is ready.
+    free_to_go = [*kept, *above_min(old, replicas)]
+    outgoing = [replica for replica in replicas if replica.model in models and replica not in free_to_go]
+    by_priority = sorted(kept, key=lambda replica: models[replica.model].priority)
+    surplus = [replica for replica in by_priority if replica in above_min(new, kept)]
+    others = [replica for replica in by_priority if replica not in surplus]
 
-    plan = make_plan(new, must_survive=False)
-    unchanged = {name for name, model in models.items() if runs_the_same(old.config.models.get(name), model)}
-    fixed = {name: length for name, length in lengths.items() if name in unchanged}
-    needed = _needed(old, new, running, unchanged)
-
-    def beside(gone: Sequence[Replica], lengths: Mapping[str, int] = fixed) -> Additions:
+    def beside_all_but(gone: Sequence[Replica]) -> tuple[Replica, ...] | None:
         staying = [replica for replica in kept if replica not in gone]
-        in_the_way = with_taken(old, new.cluster, [replica for replica in outgoing if replica not in gone])
-        missing = +Counter(
-            {name: count - sum(each.model == name for each in staying) for name, count in needed.items()}
-        )
-        return place_beside(replace(new, cluster=in_the_way), staying, missing, lengths)
+        serving = Counter(replica.model for replica in staying)
+        cluster = with_taken(old, new.cluster, [replica for replica in outgoing if replica not in gone])
+        fixed = {name: lengths[name] for name in serving}
+        return place_beside(replace(new, cluster=cluster), staying, Counter(needed) - serving, fixed)
 
-    if plan.verdict is Verdict.FAILS and needed == new.counts:
+    found = with_fewest([*surplus, *outgoing, *others], beside_all_but)
+    if found is None and refused:
         return Rollout(plan.findings)
-    gone = [] if beside([]).complete else fewest([*surplus, *outgoing, *others], lambda gone: beside(gone).complete)
-    if gone is None and plan.verdict is Verdict.FAILS:
-        return Rollout(plan.findings)
-    if gone is None:  # Only with other lengths, and so with every replica new.
-        gone, added = [*kept, *outgoing], plan.replicas
-    else:
-        added = beside(gone).replicas
+    gone, added = found or ([*kept, *outgoing], plan.replicas)
     if refusals := too_old(new.config, (*added, *plan.on_demand)):
         return Rollout(tuple(refusals))
-    staying = tuple(each for each in valid if each.replica in kept and each.replica not in gone)
     return Rollout(
-        plan.findings if plan.verdict is not Verdict.FAILS else (),
-        staying,
-        added,
-        tuple(replica for replica in gone if replica not in surplus),
-        plan.on_demand,
+        findings=() if refused else plan.findings,
+        kept=tuple(each for each in valid if each.replica in kept and each.replica not in gone),
+        added=added,
+        restarts=tuple(replica for replica in gone if replica not in surplus),
+        on_demand=plan.on_demand,
     )
 
 

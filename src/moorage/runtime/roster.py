@@ -50,10 +50,12 @@ class Roster:
         drained = dict.fromkeys(self._lost, NodeConfig(drain=True))
         return config.model_copy(update={"nodes": config.nodes | drained}) if drained else config
 
-    async def refresh(self, config: Config, *, short_of_room: bool) -> None:
-        """Let go of lost nodes, and take new or returning ones into use."""
+    async def abandon_lost(self) -> None:
         while self._to_abandon:
             await self._abandon(self._to_abandon.pop())
+
+    async def look_for_more(self, config: Config, *, short_of_room: bool) -> None:
+        """Take new or returning nodes into use."""
         now = time.monotonic()
         if now - self._looked_at > LOOK_FOR_NODES_SECONDS:
             self._looked_at = now

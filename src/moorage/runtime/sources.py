@@ -1,6 +1,7 @@
 """Where a model's files come from, and which of them an engine needs."""
 
 import re
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -46,6 +47,11 @@ def files_needed(listing: Iterable[str], source: Source) -> list[str]:
         for folder in {path.parent for path in paths}:
             chosen += _weights_among([path for path in paths if path.parent == folder])
     return sorted(map(str, set(chosen)))
+
+
+def free_bytes_at(folder: Path) -> int:
+    """The folder need not exist yet."""
+    return shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists())).free
 
 
 def is_weights(name: str) -> bool:

@@ -80,7 +80,11 @@ class Replicas(Section):
 
 
 def _fixed_count(value: object) -> object:
-    return value if isinstance(value, Mapping | Replicas) else {"min": value, "max": value}
+    if isinstance(value, Mapping | Replicas):
+        return value
+    if not (str(value).isdecimal() and 1 <= int(str(value)[:9]) <= MAX_REPLICAS):
+        raise ValueError(f"expected a whole number from 1 to {MAX_REPLICAS:,}, or a range such as {{min: 0, max: 4}}")
+    return {"min": value, "max": value}
 
 
 class Timeouts(Section):

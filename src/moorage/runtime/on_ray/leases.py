@@ -5,16 +5,21 @@ we got, and give back those we do not want.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-CLAIM_SECONDS = 20
+CLAIM_SECONDS = 30
 SETTLE_SECONDS = 1.5
 """Ray's view of a node lags a release, so for this long a claim with no card may still get one."""
+
+Claim = tuple[str, PlacementGroup]
+"""A node id, and a group that asks for one card there."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,10 @@ def claim_free(most: Mapping[str, int]) -> list[Lease]:
     leases: list[Lease] = []
     try:
         granted = _granted(claims, deadline)
-        asked = {_ask_which_card(group): (node_id, group) for node_id, group in granted}
-        answered, _ = ray.wait(list(asked), num_returns=len(asked), timeout=max(deadline - time.monotonic(), 1))
-        for answer in answered:
-            node_id, group = asked[answer]
-            try:
-                leases.append(Lease(node_id, ray.get(answer), group))
-            except ray.exceptions.RayError:
-                continue  # Its node has just died, which the heartbeat will report.
+        by_node = [[claim for claim in granted if claim[0] == node_id] for node_id in most]
+        # One card of a node at a time, or Ray would start a worker process for each.
+        for turn in zip_longest(*by_node):
+            leases += _identified([claim for claim in turn if claim], deadline)
         return leases
     finally:
         kept = {lease.group.id for lease in leases}
@@ -60,7 +61,7 @@ def claim_free(most: Mapping[str, int]) -> list[Lease]:
                 remove_placement_group(group)
 
 
-def _granted(claims: list[tuple[str, PlacementGroup]], deadline: float) -> list[tuple[str, PlacementGroup]]:
+def _granted(claims: list[Claim], deadline: float) -> list[Claim]:
     """A group that cannot be placed raises nothing and stays pending for ever, so its state is polled."""
     settled = time.monotonic() + SETTLE_SECONDS
     while True:
@@ -72,5 +73,12 @@ def _granted(claims: list[tuple[str, PlacementGroup]], deadline: float) -> list[
         time.sleep(0.05)
 
 
-def _ask_which_card(group: PlacementGroup) -> "ray.ObjectRef[str]":
-    return _card_in_hand.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote()
+def _identified(claims: list[Claim], deadline: float) -> Iterator[Lease]:
+    answers = [
+        _card_in_hand.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote()
+        for _, group in claims
+    ]
+    for (node_id, group), answer in zip(claims, answers, strict=True):
+        # A node that has just died or frozen gives no lease, and the heartbeat will report it.
+        with suppress(ray.exceptions.RayError):
+            yield Lease(node_id, ray.get(answer, timeout=max(deadline - time.monotonic(), 1)), group)

@@ -14,7 +14,9 @@ from moorage.spec.cluster import Node
 from moorage.spec.findings import Code, Finding, Fix, Severity
 
 NAME_LABEL = "moorage/name"
-GREETING_SECONDS = 30
+ASK_AGAIN_SECONDS = 60
+
+Entry = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,27 +29,63 @@ class Member:
     agent: Any
 
 
-def admit(entries: Sequence[Mapping[str, Any]], taken: Iterable[str]) -> tuple[list[Member], dict[str, Finding]]:
-    """From rows of `ray.nodes()`: the nodes that can run our agent, and by node id why the others cannot."""
-    ours, deadline = software_reader()(), time.monotonic() + GREETING_SECONDS
-    asked = [(entry, ask_for_software(entry["NodeID"])) for entry in entries]
-    members, refused, names = [], {}, set(taken)
-    for entry, answer in sorted(asked, key=lambda each: (each[0]["NodeManagerAddress"], each[0]["NodeManagerPort"])):
-        name, node_id, address = _name_of(entry, names), entry["NodeID"], entry["NodeManagerAddress"]
+class Admissions:
+    """Asks each node that is not yet a member what it has installed. A frozen one may never answer."""
+
+    def __init__(self) -> None:
+        self.refused: dict[str, Finding] = {}
+        """By node id."""
+        self._ours = software_reader()()
+        self._asked: dict[str, ray.ObjectRef[str]] = {}
+        self._ask_again_at: dict[str, float] = {}
+
+    def have_answers(self, strangers: Sequence[Entry], within: float = 0) -> bool:
+        """`strangers` are rows of `ray.nodes()`."""
+        ids = {entry["NodeID"] for entry in strangers}
+        self.refused = {node_id: why for node_id, why in self.refused.items() if node_id in ids}
+        self._asked = {node_id: answer for node_id, answer in self._asked.items() if node_id in ids}
+        for node_id in ids - self._asked.keys():
+            if time.monotonic() >= self._ask_again_at.get(node_id, 0):
+                self._asked[node_id] = ask_for_software(node_id)
+        answers = list(self._asked.values())
+        return bool(answers and ray.wait(answers, num_returns=len(answers), timeout=within)[0])
+
+    def admit(self, strangers: Sequence[Entry], taken: Iterable[str], within: float) -> list[Member]:
+        self.have_answers(strangers, within)
+        members, names = [], set(taken)
+        for entry in sorted(strangers, key=lambda entry: (entry["NodeManagerAddress"], entry["NodeManagerPort"])):
+            name, node_id, address = _name_of(entry, names), entry["NodeID"], entry["NodeManagerAddress"]
+            if self._is_fit(node_id, f"{name} ({address})", waited=within > 0):
+                names.add(name)
+                gpu_count = int(entry["Resources"].get("GPU", 0))
+                members.append(Member(name, node_id, address, gpu_count, start_agent(node_id, address)))
+        return members
+
+    def refuse(self, node_id: str, why: Finding) -> None:
+        self.refused[node_id] = why
+        self._asked.pop(node_id, None)
+        self._ask_again_at[node_id] = time.monotonic() + ASK_AGAIN_SECONDS
+
+    def _is_fit(self, node_id: str, called: str, *, waited: bool) -> bool:
+        if node_id not in self._asked:
+            return False
         try:
-            theirs = ray.get(answer, timeout=max(deadline - time.monotonic(), 0.1))
-        except (ray.exceptions.RayError, TimeoutError) as cause:
-            refused[node_id] = silent(name, cause)
-            continue
-        if theirs == ours:
-            names.add(name)
-            gpu_count = int(entry["Resources"].get("GPU", 0))
-            members.append(Member(name, node_id, address, gpu_count, start_agent(node_id, address)))
-        else:
-            message = f"{name} ({address}) is left out: it has {theirs}, and this machine has {ours}"
+            theirs = ray.get(self._asked[node_id], timeout=0)
+        except TimeoutError as cause:
+            if waited:
+                self.refused[node_id] = silent(called, cause)
+            return False
+        except ray.exceptions.RayError as cause:
+            self.refuse(node_id, silent(called, cause))
+            return False
+        if theirs != self._ours:
+            message = f"{called} is left out: it has {theirs}, and this machine has {self._ours}"
             fixes = (Fix("install the same releases in the environment that runs `ray start` there"),)
-            refused[node_id] = Finding(Code.NODE_MISMATCH, Severity.WARNING, message, fixes=fixes)
-    return members, refused
+            self.refuse(node_id, Finding(Code.NODE_MISMATCH, Severity.WARNING, message, fixes=fixes))
+            return False
+        del self._asked[node_id]
+        self.refused.pop(node_id, None)
+        return True
 
 
 def silent(name: str, cause: Exception) -> Finding:
@@ -55,7 +93,7 @@ def silent(name: str, cause: Exception) -> Finding:
     return Finding(Code.NODE_LOST, Severity.WARNING, f"{name} is left out, as our agent does not run there\n{why}")
 
 
-def _name_of(entry: Mapping[str, Any], taken: Container[str]) -> str:
+def _name_of(entry: Entry, taken: Container[str]) -> str:
     name = entry.get("Labels", {}).get(NAME_LABEL) or entry["NodeManagerHostname"]
     return next(each for number in count(1) if (each := name if number == 1 else f"{name}-{number}") not in taken)
 

@@ -10,20 +10,21 @@ import ray
 
 from moorage.runtime.agent import Agent
 from moorage.runtime.assignment import CardId
+from moorage.runtime.diagnosis import engine_findings
 from moorage.runtime.hardware import is_named
 from moorage.runtime.host import NodeError, P, T
 from moorage.runtime.on_ray.connection import connect
 from moorage.runtime.on_ray.leases import Lease, claim_free
-from moorage.runtime.on_ray.members import Member, admit, as_leasable, silent
+from moorage.runtime.on_ray.members import Admissions, Entry, Member, as_leasable, silent
 from moorage.runtime.rehearsal import described_as
 from moorage.runtime.threads import in_background
 from moorage.spec.cluster import Cluster, Node
 from moorage.spec.config import Config
-from moorage.spec.findings import CannotRunError, Code, Finding, error
+from moorage.spec.findings import CannotRunError, Code, Finding, Severity, error
 
 SURVEY_SECONDS = 90
 CLOSE_SECONDS = 10
-ASK_REFUSED_AGAIN_SECONDS = 30
+GREETING_SECONDS = 30
 
 
 class RayHost:
@@ -33,33 +34,35 @@ class RayHost:
         self._described = described
         self._members: dict[str, Member] = {}
         self._nodes: dict[str, Node] = {}
-        self._refused: dict[str, Finding] = {}
-        self._refused_at = 0.0
+        self._admissions = Admissions()
+        self._patience = GREETING_SECONDS
         self._leases: dict[CardId, Lease] = {}
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
             connect(address)
 
     def has_news(self) -> bool:
-        asking_again = time.monotonic() - self._refused_at > ASK_REFUSED_AGAIN_SECONDS
-        return any(asking_again or entry["NodeID"] not in self._refused for entry in self._strangers())
+        return self._admissions.have_answers(self._strangers())
 
     def survey(self, config: Config) -> Cluster:
-        newcomers, self._refused = admit(self._strangers(), self._members)
-        self._refused_at = time.monotonic()
+        # Only the first survey waits for nodes. Later, one that is frozen must not hold up the others' recovery.
+        newcomers = self._admissions.admit(self._strangers(), self._members, self._patience)
+        self._patience = 0
         self._members |= {member.name: member for member in newcomers}
         self._read_hardware(config)
 
         free = self._claim_free(set(self._members))
         for lease in free:
             lease.release()
-        nodes, findings = [], list(self._refused.values())
+        nodes, findings = [], list(self._admissions.refused.values())
         for name, member in sorted(self._members.items()):
             ray_names = [lease.ray_name for lease in (*free, *self._leases.values()) if lease.node_id == member.node_id]
             node, noticed = as_leasable(self._nodes[name], member, ray_names)
             nodes.append(node)
             findings += noticed
-        self.findings = tuple(findings)
+        workers = [node for node in nodes if node.gpus] or nodes
+        unequal = engine_findings({node.name: node.engines or {} for node in workers})
+        self.findings = (*findings, *(each for each in unequal if each.severity is Severity.WARNING))
         return Cluster(tuple(nodes))
 
     def hold(self, cards: Set[CardId]) -> None:
@@ -79,6 +82,9 @@ class RayHost:
 
     def address_of(self, node: str) -> str:
         return self._member(node).address
+
+    def gpus_counted_on(self, node: str) -> int | None:
+        return self._member(node).gpu_count
 
     async def call(self, node: str, method: Callable[Concatenate[Agent, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         try:
@@ -105,7 +111,7 @@ class RayHost:
         if self._owns_connection:
             ray.shutdown()
 
-    def _strangers(self) -> list[dict[str, object]]:
+    def _strangers(self) -> list[Entry]:
         known = {member.node_id for member in self._members.values()}
         return [entry for entry in ray.nodes() if entry["Alive"] and entry["NodeID"] not in known]
 
@@ -119,7 +125,7 @@ class RayHost:
                 node = ray.get(answer, timeout=max(deadline - time.monotonic(), 0.1))
                 self._nodes[name] = described_as(replace(node, name=name), self._described)
             except (ray.exceptions.RayError, TimeoutError) as cause:
-                self._refused[unread[name].node_id] = silent(name, cause)
+                self._admissions.refuse(unread[name].node_id, silent(name, cause))
                 self.abandon(name)
 
     def _claim_free(self, nodes: Set[str]) -> list[Lease]:

@@ -1,0 +1,5 @@
+# What each Ray Serve replica runs on its own four cards.
+models:
+  llama:
+    model: meta-llama/Llama-2-70b-chat-hf
+    tensor_parallel_size: 4

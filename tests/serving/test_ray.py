@@ -1,0 +1,145 @@
+"""Plans on a real Ray cluster with logical GPUs. Scripted engines stand in for models too large to load."""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+from support.cards import A100, H100
+from support.ray_cluster import ray_cluster
+from support.scripted_engine import counted, starts
+from support.serving import EXAMPLE_MODELS, ROOT, codes, is_alive, moorage, served, wait_for, write_config
+
+NODES = {"head": (), "gpu-0": (H100,) * 8, "gpu-1": (H100,) * 8, "ampere": (A100,) * 2}
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(fake_cards):
+    with ray_cluster() as cluster:
+        for name, cards in NODES.items():
+            cluster.add(name, fake_cards(*cards, node=name))
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """Every test must leave every card free."""
+    yield shared_cluster
+    shared_cluster.give_gpus_back()
+    wait_for(lambda: shared_cluster.gpus_in_use() == 0, timeout=20)
+
+
+def only(*names, **rules):
+    return {name: {"drain": name not in names, **rules.get(name, {})} for name in NODES}
+
+
+@pytest.fixture
+def founding_case(cluster, scripted, tmp_path):
+    """Serves an example's models, as folders with no weights, on some of the nodes."""
+
+    def serve(example, nodes):
+        models = YAML(typ="safe").load(ROOT / "examples" / example / "moorage.yaml")["models"]
+        entries = {name: {**model, "model": str(EXAMPLE_MODELS / model["model"])} for name, model in models.items()}
+        return served(tmp_path, scripted({"nodes": nodes}, **entries), "--ray", cluster.address, env=cluster.env)
+
+    return serve
+
+
+def cards_of(start):
+    return start["env"]["CUDA_VISIBLE_DEVICES"].split(",")
+
+
+def uuids(node, indexes):
+    return [f"GPU-{node}-{index}-fake" for index in indexes]
+
+
+def test_405b_spans_two_nodes_beside_a_head_with_no_gpu(founding_case, cluster, tmp_path):
+    with founding_case("405b-on-two-nodes", only("head", "gpu-0", "gpu-1")) as server:
+        assert server.ask("llama") == counted(4)
+        wait_for(lambda: cluster.gpus_in_use() == 16)
+        leader, follower = sorted(wait_for(lambda: starts(tmp_path)[1:] and starts(tmp_path)), key=cards_of)
+        assert (cards_of(leader), cards_of(follower)) == (uuids("gpu-0", range(8)), uuids("gpu-1", range(8)))
+        assert ("--headless" in leader["argv"], "--headless" in follower["argv"]) == (False, True)
+        assert server.pids() == [leader["pid"], follower["pid"]]
+
+        # The group is one: when the follower dies, the leader is replaced too.
+        group = server.pids()
+        os.kill(follower["pid"], signal.SIGKILL)
+        wait_for(lambda: not any(map(is_alive, group)))
+        assert server.ask("llama") == counted(4)
+        assert server.replicas()[0]["restarts"] == 1
+
+
+def test_two_replicas_of_four_take_exactly_eight(founding_case, cluster, tmp_path):
+    with founding_case("two-replicas-on-eight-gpus", only("gpu-0")):
+        wait_for(lambda: cluster.gpus_in_use() == 8)
+        assert sorted(map(cards_of, starts(tmp_path))) == [uuids("gpu-0", range(4)), uuids("gpu-0", range(4, 8))]
+
+
+def test_two_models_share_one_leased_card(founding_case, cluster, tmp_path):
+    with founding_case("two-models-on-one-gpu", only("ampere", ampere={"exclude_gpus": [0]})) as server:
+        wait_for(lambda: cluster.gpus_in_use() == 1)
+        assert list(map(cards_of, starts(tmp_path))) == [uuids("ampere", [1])] * 2
+        assert sum(replica["gpu_memory_utilization"] for replica in server.replicas()) < 1
+        assert cluster.take_gpus("ampere", 1) == ["0"]
+
+
+def test_fractional_tensor_parallel_ranks_get_distinct_cards(founding_case, cluster, tmp_path):
+    with founding_case("fractions-with-tensor-parallelism", only("ampere", ampere={"env": {"NCCL_DEBUG": "WARN"}})):
+        wait_for(lambda: cluster.gpus_in_use() == 2)
+        assert list(map(cards_of, starts(tmp_path))) == [uuids("ampere", [0, 1])] * 2
+        assert {start["env"]["NCCL_DEBUG"] for start in starts(tmp_path)} == {"WARN"}
+
+
+def test_another_jobs_card_is_left_alone(cluster, scripted, tmp_path):
+    [theirs] = cluster.take_gpus("ampere", 0.25)
+    with served(tmp_path, scripted({"nodes": only("ampere")}, chat={}), "--ray", cluster.address, env=cluster.env):
+        assert cards_of(starts(tmp_path)[0]) == uuids("ampere", [1 - int(theirs)])
+
+    config = write_config(tmp_path, scripted({"nodes": only("ampere")}, chat={"tensor_parallel_size": 2}))
+    refused = moorage("serve", config, "--port", 0, "--ray", cluster.address, env=cluster.env)
+    assert refused.returncode == 1
+    assert "other Ray jobs hold 1 of the 2 cards of ampere" in refused.stderr
+
+
+def test_draining_a_node_moves_its_replica_and_gives_its_card_back(cluster, scripted, tmp_path):
+    with served(
+        tmp_path, scripted({"nodes": only("gpu-0")}, chat={}), "--ray", cluster.address, env=cluster.env
+    ) as server:
+        code, outcome = server.apply(tmp_path, scripted({"nodes": only("gpu-1")}, chat={}))
+        assert (code, outcome["restarts"]) == (0, [])
+        assert [replica["ranks"][0]["node"] for replica in server.replicas()] == ["gpu-1"]
+        wait_for(lambda: cluster.gpus_in_use() == 1)
+
+
+def test_serve_inside_ray_serve_replicas_reserves_each_card_once(cluster, scripted, tmp_path):
+    config = write_config(tmp_path, scripted(llama={"tensor_parallel_size": 4}))
+    done = cluster.run(Path(__file__).with_name("deploy_example.py"), config)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == {"gpus_in_use": 8, "answer": counted(4), "streamed": counted(4)}
+    first, second = map(cards_of, starts(tmp_path))
+    assert len(set(first)) == len(set(second)) == len(set(first + second)) / 2 == 4
+    wait_for(lambda: not any(is_alive(start["pid"]) for start in starts(tmp_path)))
+
+
+def test_doctor_compares_what_nvml_and_ray_see(cluster):
+    report = json.loads(moorage("doctor", "--ray", cluster.address, "--json", env=cluster.env).stdout)
+    seen = {node["name"]: (len(node["nvml_gpus"]), node["ray_gpus"], node["cannot_reach"]) for node in report["nodes"]}
+    assert seen == {name: (len(cards), len(cards), []) for name, cards in NODES.items()}
+
+
+def test_a_wrong_token_is_named(cluster):
+    done = moorage("doctor", "--ray", cluster.address, "--json", env={**cluster.env, "RAY_AUTH_TOKEN": "wrong"})
+    assert (done.returncode, codes(json.loads(done.stdout))) == (1, ["ray-unreachable"])
+    assert "RAY_AUTH_TOKEN" in done.stdout
+
+
+def test_an_unreachable_cluster_is_named(cluster):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = moorage("doctor", "--ray", f"127.0.0.1:{unused.getsockname()[1]}", env=cluster.env)
+    assert done.returncode == 1
+    assert "nothing answers at 127.0.0.1" in done.stderr

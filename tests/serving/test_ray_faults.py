@@ -1,0 +1,120 @@
+"""Parts of a real Ray cluster killed, frozen and replaced under a running server."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from support.cards import H100
+from support.ray_cluster import ray_cluster, signal_all
+from support.scripted_engine import counted
+from support.serving import codes, is_alive, served, wait_for
+
+NOTHING_IS_LEFT_SECONDS = 20
+
+
+@pytest.fixture(scope="module")
+def cluster(fake_cards):
+    """The tests run in order on one cluster, and the last one kills its head."""
+    with ray_cluster() as cluster:
+        cluster.add("head")
+        for name in ("a", "b"):
+            cluster.add(name, fake_cards(H100, node=name))
+        yield cluster
+
+
+@pytest.fixture
+def serve(cluster, scripted, tmp_path):
+    @contextmanager
+    def serve(**models):
+        with served(tmp_path, scripted(**models), "--ray", cluster.address, env=cluster.env) as server:
+            yield server
+
+    return serve
+
+
+def node_of(server, model):
+    return [replica["ranks"][0]["node"] for replica in server.replicas(model) if replica["state"] == "ready"]
+
+
+def test_a_killed_server_leaves_no_engine_and_no_lease(serve, cluster):
+    with serve(chat={"replicas": 2}) as server:
+        engines = server.pids()
+        wait_for(lambda: cluster.gpus_in_use() == 2)
+        server.process.kill()
+        wait_for(lambda: not any(map(is_alive, engines)) and not cluster.gpus_in_use(), NOTHING_IS_LEFT_SECONDS)
+
+
+def test_an_agent_that_is_cut_off_stops_its_engines_and_they_return_with_the_server(serve):
+    with serve(chat={"replicas": 2}) as server:
+        engines = server.pids()
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            wait_for(lambda: not any(map(is_alive, engines)), NOTHING_IS_LEFT_SECONDS)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert server.ask("chat") == counted(4)
+
+
+def test_a_killed_agent_takes_its_engine_along_and_is_replaced(serve, cluster):
+    with serve(chat={"replicas": 2}) as server:
+        engine = server.replicas()[0]["pids"][0]
+        cluster.agent_on(node_of(server, "chat")[0]).kill()
+        wait_for(lambda: not is_alive(engine), NOTHING_IS_LEFT_SECONDS)
+        assert server.ask("chat") == counted(4)
+        wait_for(lambda: engine not in server.pids() and sorted(node_of(server, "chat")) == ["a", "b"])
+        wait_for(lambda: cluster.gpus_in_use() == 2)
+
+
+def test_a_frozen_nodes_requests_move_and_it_is_used_again_when_it_thaws(serve, cluster):
+    with serve(chat={"env": {"SCRIPTED_DELAY": 0.05}}) as server:
+        [node], [engine] = node_of(server, "chat"), server.pids()
+        pieces = server.stream("chat", 40)
+        begun = next(pieces) + next(pieces)
+        frozen = cluster.processes_of(node)
+        signal_all(frozen, signal.SIGSTOP)
+        try:
+            assert begun + "".join(pieces) == counted(40)
+            assert node_of(server, "chat") != [node]
+            assert f"{node} was lost: it has not answered" in server.status()["findings"][0]["message"]
+        finally:
+            signal_all(frozen, signal.SIGCONT)
+        wait_for(lambda: not is_alive(engine) and not server.status()["findings"])
+
+
+def test_after_a_raylet_is_killed_the_more_important_model_runs_until_a_node_joins(serve, cluster, fake_cards):
+    with serve(main={"gpu_memory_utilization": 0.8, "priority": 1}, extra={"gpu_memory_utilization": 0.8}) as server:
+        [node], [engine] = node_of(server, "main"), server.pids("main")
+        os.kill(cluster.raylets[node], signal.SIGKILL)
+        wait_for(lambda: not is_alive(engine), NOTHING_IS_LEFT_SECONDS)
+        assert server.ask("main") == counted(4)
+        [pending] = wait_for(lambda: [each for each in server.replicas("extra") if each["state"] == "pending"])
+        assert pending["ranks"] == []
+        wait_for(lambda: server.status()["verdict"] == "fails" and "node-lost" in codes(server.status()))
+
+        cluster.add(node, fake_cards(H100, node=node))
+        wait_for(lambda: node_of(server, "extra") == [node])
+        assert server.status()["verdict"] == "runs"
+
+
+def test_a_node_with_another_moorage_is_left_out_by_name(serve, cluster, fake_cards, tmp_path):
+    other = tmp_path / "site" / "moorage-0.0.1.dist-info"
+    other.mkdir(parents=True)
+    (other / "METADATA").write_text("Metadata-Version: 2.1\nName: moorage\nVersion: 0.0.1\n")
+    cluster.add("stale", {**fake_cards(H100), "PYTHONPATH": str(other.parent)})
+    with serve(chat={}) as server:
+        [finding] = [each for each in server.status()["findings"] if each["code"] == "node-mismatch"]
+        assert finding["message"].startswith("stale (127.0.0.1) is left out: it has Python 3.")
+        assert "Moorage 0.0.1" in finding["message"]
+    os.kill(cluster.raylets["stale"], signal.SIGKILL)
+
+
+def test_when_the_head_is_killed_no_engine_is_left_unowned(serve, cluster):
+    with serve(chat={}) as server:
+        engines = server.pids()
+        signal_all(map(psutil.Process, (cluster.gcs_pid, cluster.raylets["head"])), signal.SIGKILL)
+        # Requests do not pass through Ray, so they are answered until Ray itself gives up on its head.
+        assert server.ask("chat") == counted(4)
+        server.process.terminate()
+        wait_for(lambda: server.process.poll() is not None and not any(map(is_alive, engines)), NOTHING_IS_LEFT_SECONDS)

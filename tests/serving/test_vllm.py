@@ -1,0 +1,102 @@
+"""Real vLLM behind the gateway, on a CPU. Each layout must answer as vLLM does when it is started by hand."""
+
+import os
+
+import numpy
+import openai
+import pytest
+from support.serving import EMBEDDING_MODEL, free_port, served, wait_for
+
+from moorage.runtime.processes import Process
+
+GPT2 = "openai-community/gpt2"
+PROMPTS = ["The harbour master said", "One, two, three,"]
+SMALL = {"max_model_len": 512, "concurrency": 2, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def answers(client, model):
+    greedy = {"model": model, "max_tokens": 16, "temperature": 0}
+    return [client.completions.create(prompt=prompt, **greedy).choices[0].text for prompt in PROMPTS]
+
+
+@pytest.fixture(scope="module")
+def vllm_alone(vllm_command):
+    """What gpt2 answers on one rank, with no Moorage involved. Its 12 heads and 12 layers split in every way."""
+    from huggingface_hub import snapshot_download
+
+    folder, port = snapshot_download(GPT2, allow_patterns=["*.json", "*.txt", "model.safetensors"]), free_port()
+    flags = f"--host 127.0.0.1 --port {port} --served-model-name base --dtype float32 --max-model-len 512"
+    on_cpu = (
+        "-cc.mode=1 -cc.backend=eager --max-num-batched-tokens 256 --max-num-seqs 4 --kv-cache-memory-bytes 200000000"
+    )
+    env = {
+        **os.environ,
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    process = Process([vllm_command, "serve", folder, *flags.split(), *on_cpu.split()], env)
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
+
+    def ask():
+        assert process.exit_code() is None, "\n".join(process.take_lines())
+        try:
+            return answers(client, "base")
+        except openai.APIConnectionError:
+            return None
+
+    try:
+        return wait_for(ask, timeout=300, every=0.5)
+    finally:
+        process.kill()
+
+
+def config(vllm_command, **models):
+    return {"engines": {"vllm": {"command": vllm_command}}, "models": models}
+
+
+def test_one_rank_and_embeddings(vllm_command, vllm_alone, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    models = {"base": {"model": GPT2, "chat_template": template, **SMALL}, "embed": {"model": EMBEDDING_MODEL}}
+    with served(tmp_path, config(vllm_command, **models), env=ON_CPU) as server:
+        assert answers(server.client, "base") == vllm_alone
+        messages = [{"role": "user", "content": PROMPTS[0]}]
+        chunks = server.client.chat.completions.create(
+            model="base", messages=messages, max_tokens=16, temperature=0, stream=True
+        )
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == vllm_alone[0]
+
+        ours = [item.embedding for item in server.client.embeddings.create(model="embed", input=PROMPTS).data]
+        assert (
+            numpy.sum(ours * SentenceTransformer(EMBEDDING_MODEL, device="cpu").encode(PROMPTS), axis=1) > 0.999
+        ).all()
+
+        [base] = server.replicas("base")
+        assert base["engine"] == "vllm"
+        assert base["measured_kv_cache_tokens"] == pytest.approx(base["kv_cache_tokens"], rel=0.2)
+        assert base["measured_kv_cache_tokens"] >= 2 * 512
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks(vllm_command, vllm_alone, tmp_path, split):
+    with served(tmp_path, config(vllm_command, base={"model": GPT2, split: 2, **SMALL}), env=ON_CPU) as server:
+        assert answers(server.client, "base") == vllm_alone
+        assert len(server.replicas()[0]["ranks"]) == 2
+
+
+def test_two_stages_rehearsed_over_two_ray_nodes(vllm_command, vllm_alone, tmp_path):
+    cluster = tmp_path / "cluster.yaml"
+    cluster.write_text("nodes: [{name: big, gpus: H100}, {name: small, gpus: L4}]")
+    base = {"model": GPT2, "pipeline_parallel_size": 2, "max_model_len": 512}
+    with served(tmp_path, config(vllm_command, base=base), "--rehearse", cluster) as server:
+        assert answers(server.client, "base") == vllm_alone
+        [replica] = server.replicas()
+        assert sorted((rank["node"], rank["gpu"]) for rank in replica["ranks"]) == [("big", 0), ("small", 0)]
+        assert len(set(replica["layers_per_stage"])) == 2

@@ -1,0 +1,34 @@
+"""Small builders for the runtime's nouns."""
+
+from moorage.runtime.assignment import Assignment, Part
+from moorage.runtime.sources import Source, Sources
+from moorage.spec.config import ModelConfig
+from moorage.spec.plan import Rank, Replica
+
+
+def replica(model="chat", index=0, places=(("a", 0),), size=50, **fields):
+    on_gpu = places[0][1] is not None
+    usual = {
+        "engine": "vllm",
+        "engine_version": "0.33.0",
+        "revision": None,
+        "runner": "generate",
+        "dtype": "bfloat16",
+        "tensor_parallel_size": len(places),
+        "pipeline_parallel_size": 1,
+        "layers_per_stage": (32,),
+        "max_model_len": 4096,
+        "max_num_seqs": 16,
+        "max_num_batched_tokens": 2048,
+        "enforce_eager": False,
+        "gpu_memory_utilization": 0.45 if on_gpu else None,
+        "kv_cache_tokens": 8192,
+        "ranks": tuple(Rank(node, gpu, size, 0, 0, size, 0, 0) for node, gpu in places),
+    }
+    return Replica(model=model, index=index, **usual | fields)
+
+
+def assigned(planned, id_=None, model=None):
+    parts = tuple(map(Part, dict.fromkeys(rank.node for rank in planned.ranks)))
+    model = model or ModelConfig(model="org/name")
+    return Assignment(id_ or planned.name, planned, model, Sources(Source(model.source)), parts)

@@ -1,0 +1,146 @@
+"""A real Ray cluster on loopback whose nodes tests can add, kill and freeze.
+
+The nodes belong to a process of their own (this file, run as a script), which takes commands on a socket.
+Tests never import Ray, since it reads its variables once and keeps its connection for good.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+
+import psutil
+
+from moorage.runtime.on_ray.local_cluster import private_home, private_variables
+from moorage.runtime.processes import Process
+
+
+class RayCluster:
+    def __init__(self, channel, env):
+        self._channel = channel
+        self.env = env
+        """What a client of this cluster needs."""
+        self.address = None
+        self.raylets = {}
+        self.gcs_pid = None
+
+    def add(self, name, env=None, gpus=None):
+        """The first node is the head. It has as many GPUs as `env` shows cards, unless told otherwise."""
+        count = (env or {}).get("FAKE_CARDS", "").count(";") if gpus is None else gpus
+        self.address, self.raylets[name], self.gcs_pid = self._ask("add", name, count, env or {})
+
+    def gpus_in_use(self):
+        return self._ask("gpus_in_use")
+
+    def take_gpus(self, name, amount):
+        """As another job would. Returns the names of the cards that it got."""
+        return self._ask("take_gpus", name, amount)
+
+    def give_gpus_back(self):
+        self._ask("give_gpus_back")
+
+    def processes_of(self, name):
+        """The raylet, its workers and their engines."""
+        raylet = psutil.Process(self.raylets[name])
+        return [raylet, *raylet.children(recursive=True)]
+
+    def agent_on(self, name):
+        for process in self.processes_of(name):
+            with suppress(psutil.Error):
+                if process.cmdline()[0].startswith("ray::RemoteAgent"):
+                    return process
+        return None
+
+    def run(self, script, *words, timeout=240):
+        """Run a Python file as a client of this cluster."""
+        env = {**os.environ, **self.env, "RAY_ADDRESS": self.address}
+        return subprocess.run(
+            [sys.executable, script, *words], env=env, capture_output=True, text=True, timeout=timeout
+        )
+
+    def _ask(self, *command):
+        self._channel.send(command)
+        assert self._channel.poll(120), f"the cluster did not answer {command}"
+        return self._channel.recv()
+
+
+def signal_all(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextmanager
+def ray_cluster():
+    with tempfile.TemporaryDirectory(prefix="moorage-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        client_env = private_variables(folder)
+        with Listener(str(folder / "commands"), "AF_UNIX") as listener:
+            env = {**os.environ, **client_env, **private_home(folder)}
+            keeper = Process([sys.executable, "-P", __file__, listener.address], env)
+            try:
+                with listener.accept() as channel:
+                    yield RayCluster(channel, client_env)
+            finally:
+                family = psutil.Process(keeper.pid).children(recursive=True) if keeper.exit_code() is None else []
+                keeper.kill()
+                signal_all(family, signal.SIGKILL)
+                print("\n".join(keeper.take_lines()[-30:]))
+
+
+class _Keeper:
+    def __init__(self):
+        from ray.cluster_utils import Cluster
+
+        self._cluster = Cluster()
+        self._node_ids = {}
+        self._taken = []
+
+    def add(self, name, gpus, env):
+        import ray
+
+        before = dict(os.environ)
+        os.environ.update(env)
+        node = self._cluster.add_node(num_gpus=gpus, num_cpus=2, labels={"moorage/name": name}, include_dashboard=False)
+        for variable in env:
+            os.environ.pop(variable)
+        os.environ.update(before)
+        self._node_ids[name] = node.node_id
+        if not ray.is_initialized():
+            ray.init(self._cluster.address, log_to_driver=False)
+        gcs = self._cluster.head_node.all_processes["gcs_server"][0]
+        return self._cluster.address, node.all_processes["raylet"][0].process.pid, gcs.process.pid
+
+    def gpus_in_use(self):
+        import ray
+
+        return ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
+
+    def take_gpus(self, name, amount):
+        import ray
+
+        @ray.remote(num_cpus=0, num_gpus=amount, label_selector={"ray.io/node-id": self._node_ids[name]})
+        class Tenant:
+            def cards(self):
+                return [str(card) for card in ray.get_gpu_ids()]
+
+        self._taken.append(Tenant.remote())
+        return ray.get(self._taken[-1].cards.remote())
+
+    def give_gpus_back(self):
+        import ray
+
+        while self._taken:
+            ray.kill(self._taken.pop())
+
+
+if __name__ == "__main__":
+    with Client(sys.argv[1], "AF_UNIX") as commands:
+        keeper = _Keeper()
+        while True:
+            method, *arguments = commands.recv()
+            commands.send(getattr(keeper, method)(*arguments))

@@ -28,25 +28,12 @@ def plan(
     A refusal is a plan whose verdict is `fails`; input that cannot be read raises `InputError`.
     `allow_partial` keeps what fits, by priority. `engine_version` is the vLLM release to size for.
     """
-    return _plan(config, cluster, allow_partial, engine_version, must_survive=True)
-
-
-def plan_to_serve(
-    config: Config, cluster: Cluster | None = None, *, allow_partial: bool = False, engine_version: str | None = None
-) -> Plan:
-    """As `plan`, but `survive` is only warned about: a cluster that has lost a node must still start."""
-    return _plan(config, cluster, allow_partial, engine_version, must_survive=False)
-
-
-def _plan(
-    config: Config, cluster: Cluster | None, allow_partial: bool, engine_version: str | None, must_survive: bool
-) -> Plan:
     if engine_version is not None:
         engine_version = profile_for("vllm", engine_version).version
     shapes = read_shapes(config)
     cluster = detect_cluster(config) if cluster is None else cluster
     problem = Problem(config, _with_engines(config, cluster, engine_version), shapes)
-    return replace(make_plan(problem, allow_partial=allow_partial, must_survive=must_survive), cluster=cluster)
+    return replace(make_plan(problem, allow_partial=allow_partial), cluster=cluster)
 
 
 def _with_engines(config: Config, cluster: Cluster, engine_version: str | None) -> Cluster:

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from moorage.planning.advice.remarks import remarks_on
+from moorage.planning.headroom import headroom
 from moorage.planning.layouts.layout import Placement
+from moorage.planning.packing.heuristic import Need
 from moorage.planning.packing.search import Search, Solution
 from moorage.planning.problem import Counts, Problem, Survive
 from moorage.planning.room import Device, Room, in_name_order
-from moorage.planning.spare import headroom, spend
+from moorage.planning.spare import spend
 from moorage.planning.verifier import Claim, verify
 from moorage.spec.findings import Finding
 from moorage.spec.plan import Plan, Rank, Replica, Usage
@@ -18,9 +20,10 @@ from moorage.spec.plan import Plan, Rank, Replica, Usage
 def assemble(search: Search, solution: Solution, counts: Counts, survive: Survive) -> Plan:
     problem, config = search.problem, search.config
     menus = {name: search.menu(name, solution.steps[name]) for name in counts}
+    needs = [Need(name, menus[name], count) for name, count in counts.items()]
     search.effort.renew()
-    room_for_later = headroom(solution.arrangement, menus, search.room, search.packer())
-    final = spend(solution.arrangement, menus, search.room, room_for_later, config.spare == "cache")
+    room_for_later = headroom(solution.arrangement, needs, config, search.room, search.packer())
+    final = spend(solution.arrangement, menus, search.room, room_for_later, config)
 
     order = {device: position for position, device in enumerate(search.room.free)}
     running = sorted(final.placements, key=lambda each: (each.model, [order[device] for device in each.devices]))
@@ -30,7 +33,7 @@ def assemble(search: Search, solution: Solution, counts: Counts, survive: Surviv
     on_demand = _replicas(sorted(sleeping, key=lambda each: each.model))
     if faults := verify(problem, Claim(counts, replicas, on_demand, survive, recoveries)):
         raise RuntimeError(f"a bug in the planner: its plan breaks these rules: {'; '.join(faults)}")
-    findings = remarks_on(problem, menus, [*running, *sleeping], room_for_later.reach, counts)
+    findings = remarks_on(problem, menus, [*running, *sleeping], room_for_later.short_of_max, counts)
     return replace(
         without_replicas(problem, search.room, findings),
         replicas=replicas,

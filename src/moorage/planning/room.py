@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Protocol, Self
 
 from moorage.spec.cluster import Card, Cluster, Node
@@ -33,6 +34,8 @@ class Room:
     free: Mapping[Device, int]
     tenants: Mapping[Device, tuple[str, ...]]
     """The model of each replica that is there."""
+    stamps: Mapping[str, object]
+    """For each node, a token that is replaced when the node changes, so that work on it can be remembered."""
 
     def after(self, *arrivals: Tenant) -> Self:
         free, tenants = dict(self.free), dict(self.tenants)
@@ -40,7 +43,7 @@ class Room:
             for device, size in arrival.takes.items():
                 free[device] -= size
                 tenants[device] += (arrival.model,)
-        return replace(self, free=free, tenants=tenants)
+        return self._changed((device for each in arrivals for device in each.takes), free, tenants)
 
     def before(self, *leavers: Tenant) -> Self:
         free, tenants = dict(self.free), dict(self.tenants)
@@ -49,13 +52,27 @@ class Room:
                 free[device] += size
                 at = tenants[device].index(leaver.model)
                 tenants[device] = tenants[device][:at] + tenants[device][at + 1 :]
-        return replace(self, free=free, tenants=tenants)
+        return self._changed((device for each in leavers for device in each.takes), free, tenants)
 
     def less(self, sizes: Mapping[Device, int]) -> Self:
-        return replace(self, free={**self.free, **{device: self.free[device] - sizes[device] for device in sizes}})
+        return self._changed(sizes, {**self.free, **{at: self.free[at] - sizes[at] for at in sizes}}, self.tenants)
 
     def without(self, lost: Device) -> Self:
-        return replace(self, free={**self.free, lost: -1})
+        """With less than no room on a card or, for a node, on all of its devices."""
+        cards = [] if lost.gpu is not None else [at for alike in self.cards[lost.node].values() for at in alike]
+        return self.less({device: self.free[device] + 1 for device in (lost, *cards)})
+
+    @cached_property
+    def free_on_cards(self) -> list[int]:
+        """Most first."""
+        return sorted((size for device, size in self.free.items() if device.gpu is not None), reverse=True)
+
+    def _changed(
+        self, devices: Iterable[Device], free: Mapping[Device, int], tenants: Mapping[Device, tuple[str, ...]]
+    ) -> Self:
+        return replace(
+            self, free=free, tenants=tenants, stamps={**self.stamps, **{at.node: object() for at in devices}}
+        )
 
     def holds(self, arrivals: Iterable[Tenant]) -> bool:
         arrivals = tuple(arrivals)
@@ -79,7 +96,7 @@ def empty_room(config: Config, cluster: Cluster) -> Room:
                 device = Device(node.name, gpu.index)
                 kinds[gpu.card] = (*kinds.get(gpu.card, ()), device)
                 free[device] = max(gpu.card.total_bytes - gpu.used_bytes - config.reserve, 0)
-    return Room(cards, free, dict.fromkeys(free, ()))
+    return Room(cards, free, dict.fromkeys(free, ()), {node: object() for node in cards})
 
 
 _NO_RULES = NodeConfig.model_construct()

@@ -1,71 +1,31 @@
-"""What becomes of spare memory: first room for replicas that may start later, then caches, then longer requests."""
+"""What becomes of spare memory: it makes up margins and wishes, grows caches, and lengthens requests."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
+from moorage.planning.headroom import Headroom
 from moorage.planning.layouts.layout import SHARE_STEPS, Layout, Placement, size_of
 from moorage.planning.layouts.menu import Menu
 from moorage.planning.layouts.wishes import WISH, service_at
-from moorage.planning.packing.heuristic import Arrangement, Packer, Standby
+from moorage.planning.packing.heuristic import Arrangement, Standby
 from moorage.planning.room import Device, Room
+from moorage.sizing.settings import longest_request
+from moorage.spec.config import Config
 
 
-@dataclass(frozen=True)
-class Headroom:
-    kept: Mapping[Device, int]
-    later: tuple[Placement, ...]
-    """Where replicas above `min` would go."""
-    reach: Mapping[str, int]
-    """The most replicas that each model has room for."""
-
-
-def headroom(arrangement: Arrangement, menus: Mapping[str, Menu], room: Room, packer: Packer) -> Headroom:
-    """Standbys take turns, so each card keeps the most that any one needs. Replicas up to `max` come on top."""
-    running, left = arrangement.placements, room.after(*arrangement.placements)
-    kept: Counter[Device] = Counter()
-    for lost, placements in arrangement.standbys:
-        kept |= _total(placements) - _total(each for each in running if lost in each.takes)
-    counts = Counter(each.model for each in running)
-    reach = {name: max(counts[name], 1) for name in menus}
-    together, later = left.less(kept), []
-    growing = list(menus)
-    while growing := [name for name in growing if reach[name] < menus[name].model.replicas.ceiling]:
-        for name in tuple(growing):
-            if packer.effort and (placement := packer.place(menus[name], together)):
-                together, reach[name] = together.after(placement), reach[name] + 1
-                later.append(placement)
-            else:
-                growing.remove(name)
-    kept += _total(later)
-    # A model that cannot reach `max` together with the others may still get there while they are quiet.
-    for name, menu in menus.items():
-        own: list[Placement] = []
-        alone, missing = left, menu.model.replicas.ceiling - counts[name]
-        while reach[name] < counts[name] + missing and len(own) < missing and (placement := packer.place(menu, alone)):
-            alone = alone.after(placement)
-            own.append(placement)
-        if counts[name] + len(own) > reach[name]:
-            reach[name], kept, later = counts[name] + len(own), kept | _total(own), later + own
-    return Headroom(kept, tuple(later), reach)
-
-
-def _total(placements: Iterable[Placement]) -> Counter[Device]:
-    total: Counter[Device] = Counter()
-    for placement in placements:
-        total.update(placement.takes)
-    return total
-
-
-def spend(arrangement: Arrangement, menus: Mapping[str, Menu], room: Room, kept: Headroom, grow: bool) -> Arrangement:
-    """Margins and wishes are made up by priority. With `grow`, the rest goes to all caches alike."""
+def spend(
+    arrangement: Arrangement, menus: Mapping[str, Menu], room: Room, kept: Headroom, config: Config
+) -> Arrangement:
+    """Margins and wishes are made up by priority. With `spare: cache`, the rest goes to all caches alike."""
+    grow = config.spare == "cache"
     free = dict(room.after(*arrangement.placements).less(kept.kept).free)
     shares = {each: round((each.layout.share or 0) * SHARE_STEPS) for each in arrangement.placements}
     ours = [each for each in shares if each.layout.share and not each.layout.given_share]
 
     def priority(placement: Placement) -> int:
-        return -menus[placement.model].model.priority
+        return -config.models[placement.model].priority
 
     _fill(shares, ours, free, lambda each: _safe(menus[each.model], each.layout))
     for _, equals in groupby(sorted(ours, key=priority), priority):
@@ -136,13 +96,13 @@ def _full(menu: Menu, layout: Layout, length: int) -> Layout:
 
 
 def _longest(menu: Menu) -> int:
-    return menu.model.max_model_len or menu.shape.max_length
+    return menu.model.max_model_len or min(longest_request(menu.shape, pool.profile) for pool in menu.pools)
 
 
 def _length(menu: Menu, replicas: Sequence[tuple[Layout, float | None]], grow: bool) -> int:
     """The longest that every replica holds, later ones included: the model's own, or a power of two below it."""
     least, longest = menu.service.length, _longest(menu)
-    if replicas[0][1] is None:
+    if replicas[0][1] is None or menu.model.max_model_len:
         return least
     if not grow and not menu.model.gpu_memory_utilization:
         longest = service_at(WISH, menu.model, menu.shape).length
@@ -162,5 +122,5 @@ def _holding(menu: Menu, layout: Layout, share: float | None, length: int) -> La
         need + new.overhead_bytes - old.overhead_bytes <= (share or 0) * size_of(card)
         for need, old, new, card in zip(layout.needs, layout.stages, longer.stages, layout.stage_cards, strict=True)
     )
-    is_allowed = not any(menu.errors_on(layout.profile, card, longer.settings) for card in set(layout.cards))
-    return longer if longer.is_within_budget and keeps_cache and is_allowed else None
+    refusals = (menu.errors(layout.profile, longer.settings, card) for card in set(layout.cards))
+    return longer if longer.is_within_budget and keeps_cache and not any(refusals) else None

@@ -181,5 +181,6 @@ class _Site:
         """As the engine will be told to run it."""
         profile = profile_for("vllm" if replica.engine == "vllm" else "builtin", replica.engine_version)
         card = self.cards[replica.ranks[0].node, replica.ranks[0].gpu]
-        usual = settings_for(self.models[replica.model], self.shapes[replica.model], profile, card)
+        model = self.models[replica.model].model_copy(update={"max_model_len": replica.max_model_len})
+        usual = settings_for(model, self.shapes[replica.model], profile, card)
         return profile, replace(usual, **{key: getattr(replica, key) for key in (*_SETTINGS, "layers_per_stage")})

@@ -94,7 +94,7 @@ def node_groups(plan: Plan) -> list[NodeGroup]:
     by_name = len(plan.usage) <= MANY_CARDS
 
     def look(usage: Usage) -> Hashable:
-        return usage.card, *_parts(usage).values(), _models([usage]) if by_name else ()
+        return usage.card, *map(gibibytes, _parts(usage).values()), _models([usage]) if by_name else ()
 
     nodes = _folded(plan.usage, lambda usage: usage.node)
     groups = []

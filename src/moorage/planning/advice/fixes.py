@@ -1,7 +1,7 @@
 """Fixes for refusals. Each is tried by planning again, and is offered only if that gives a plan."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,11 @@ from moorage.planning.packing.heuristic import Effort
 from moorage.planning.packing.search import Search, Solution
 from moorage.planning.packing.settling import settle
 from moorage.planning.problem import Problem
-from moorage.spec.findings import Finding, Fix, Severity
+from moorage.spec.findings import Finding, Fix
 
 MOST_PATCHES = 4
 MOST_MODELS_FIXED = 8
+MOST_REPLANNED_IN_FULL = 32
 
 
 def with_fixes(refusals: Sequence[Refusal], problem: Problem) -> list[Finding]:
@@ -50,7 +51,7 @@ def _fixes(refusal: Refusal, whole: Problem, absent: set[str], effort: Effort, h
         fixes = [Fix(f"{fix.summary}; the other models then still need more room") for fix in alone]
     for ladders in () if isinstance(refusal, NoEngine) else upgrades(refusal, problem):
         fixes += [Fix(remedy.summary) for remedy in _first_of(ladders, problem, hardware_effort, safely=True)]
-    return fixes + [_fix(remedy, problem, refusal) for remedy in _first_of(removals(refusal, problem), problem, effort)]
+    return [*fixes, *_replanned(_first_of(removals(refusal, problem), problem, effort), problem, refusal)]
 
 
 def _patches(refusal: Refusal, problem: Problem, effort: Effort) -> list[Fix]:
@@ -64,7 +65,7 @@ def _patches(refusal: Refusal, problem: Problem, effort: Effort) -> list[Fix]:
     if not safe:
         safe += _first_of(last_resorts(refusal, problem), problem, effort, safely=True)
     remedies = [*safe, *risky] or list(_first_of(last_resorts(refusal, problem), problem, effort))
-    return [_fix(remedy, problem, refusal) for remedy in remedies[:MOST_PATCHES]]
+    return list(_replanned(remedies[:MOST_PATCHES], problem, refusal))
 
 
 def _first_of(ladders: Sequence[Ladder], problem: Problem, effort: Effort, *, safely: bool = False) -> Iterator[Remedy]:
@@ -75,35 +76,37 @@ def _first_of(ladders: Sequence[Ladder], problem: Problem, effort: Effort, *, sa
             return bool(effort) and _fits(remedy.applied_to(problem), effort, safely)
 
         if ladder and works(ladder[-1]):
-            yield ladder[bisect_left(ladder, True, hi=len(ladder) - 1, key=works)]
+            first = bisect_left(ladder, True, hi=len(ladder) - 1, key=works)
+            # The heuristic may have missed a milder one.
+            while first and effort and _fits(ladder[first - 1].applied_to(problem), effort, safely, exactly=True):
+                first -= 1
+            yield ladder[first]
             return
 
 
-def _fits(problem: Problem, effort: Effort, safely: bool) -> bool:
-    """By the heuristic alone, which is quick, and which the planner itself would try."""
-    search, counts = Search(problem, effort), problem.counts
-    return search.quick(counts, dict.fromkeys(counts, FLOOR if safely else AT_RISK), problem.config.survive) is not None
+def _fits(problem: Problem, effort: Effort, safely: bool, *, exactly: bool = False) -> bool:
+    """By a search that the planner itself would make."""
+    search, counts, survive = Search(problem, effort), problem.counts, problem.config.survive
+    effort.left -= 500 + 50 * len(counts) + len(search.room.free)
+    steps = dict.fromkeys(counts, FLOOR if safely else AT_RISK)
+    if exactly and not survive:
+        return isinstance(search.exact(counts, steps, survive), Solution)
+    return search.quick(counts, steps, survive) is not None
 
 
-def _fix(remedy: Remedy, problem: Problem, refusal: Refusal) -> Fix:
-    """Says what the patch would give, where that is cheap to find and concerns one model."""
-    fixed, name = remedy.applied_to(problem), refusal.models[0]
-    if len(refusal.models) > 1 or name not in fixed.counts or len(fixed.counts) > MOST_MODELS_FIXED:
-        is_safe = _fits(fixed, Effort(0), safely=True)
-        return Fix(remedy.summary + ("" if is_safe else " (only just fits)"), remedy.patch)
-    search, survive = Search(fixed), fixed.config.survive
-    solution = settle(search, fixed.counts, survive)
-    plan = assemble(search, solution, fixed.counts, survive) if isinstance(solution, Solution) else None
-    tokens = min((each.kv_cache_tokens for each in plan.replicas if each.model == name), default=0) if plan else 0
-    if (
-        isinstance(solution, Solution)
-        and solution.steps[name] == AT_RISK
-        and plan
-        and any(each.severity is Severity.WARNING for each in plan.findings)
-    ):
-        return Fix(f"{remedy.summary} (only just fits)", remedy.patch)
-    about = f" (leaves room for about {round(tokens, 2 - len(str(tokens))):,} tokens)" if tokens else ""
-    return Fix(remedy.summary + about, remedy.patch)
+def _replanned(remedies: Iterable[Remedy], problem: Problem, refusal: Refusal) -> Iterator[Fix]:
+    """The last word is the planner's own. It also says what a patch gives, where that concerns one model."""
+    for remedy in remedies:
+        fixed, name = remedy.applied_to(problem), refusal.models[0]
+        search, counts, survive = Search(fixed), fixed.counts, fixed.config.survive
+        in_full = len(refusal.models) == 1 and name in counts and sum(counts.values()) <= MOST_REPLANNED_IN_FULL
+        solution = settle(search, counts, survive) if in_full else search.any(counts, survive)
+        if not isinstance(solution, Solution):
+            continue
+        replicas = assemble(search, solution, counts, survive).replicas if in_full else ()
+        tokens = min((each.kv_cache_tokens for each in replicas if each.model == name), default=0)
+        about = f" (leaves room for about {round(tokens, 2 - len(str(tokens))):,} tokens)" if tokens else ""
+        yield Fix(remedy.summary + (" (only just fits)" if AT_RISK in solution.steps.values() else about), remedy.patch)
 
 
 def _joined(

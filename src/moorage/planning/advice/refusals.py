@@ -1,5 +1,6 @@
 """Why there is no plan, as data. `wording` puts it into words."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import floor
 
@@ -12,6 +13,8 @@ from moorage.planning.packing.search import Search, Solution
 from moorage.planning.problem import Counts, Survive
 from moorage.planning.room import UNCHECKED, Device, Room
 from moorage.spec.findings import Finding
+
+NEAR_MISSES = 24
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class TooLittleRam(Refusal):
 class Crowded(Refusal):
     """These do not fit together, and without any one of them the rest do."""
 
-    least: tuple[Placement, ...]
+    least: Mapping[str, Layout]
     """What one replica of each takes when it has the cluster to itself."""
     short_of_ram: bool
 
@@ -95,7 +98,7 @@ def diagnose(search: Search, counts: Counts, survive: Survive, outcome: NoPlan) 
         return [Undecided(tuple(culprits), is_proved=True)]
     if survive:
         return [CannotSurvive(tuple(sorted(culprits)))]
-    least = tuple(placement for name in sorted(culprits) if (placement := search.alone(name, AT_RISK)))
+    least = {name: layout for name in sorted(culprits) if (layout := search.alone(name, AT_RISK))}
     return [Crowded(tuple(sorted(culprits)), least, _is_short_of_ram(search, culprits))]
 
 
@@ -134,22 +137,20 @@ def why_not_alone(search: Search, name: str) -> Refusal | None:
         lacking = sorted(node.name for node in usable if not engine_on(node, menu.model.engine))
         return NoEngine(models, tuple(lacking)) if lacking else NoCard(models)
     broken = [
-        menu.errors_on(pool.profile, card, menu.settings_on(pool, card))
-        for pool in menu.pools
-        for card in reversed(pool.kinds)
+        menu.errors(pool.profile, settings, card, name) for (pool, card), settings in reversed(menu.settings.items())
     ]
     if all(broken):
         return BreaksRules(models, tuple(sorted(broken, key=len)[0]))
     outcome = search.any({name: 1}, None, safely=False)
     if outcome is not NoPlan.PROVED:
         return Undecided(models, is_proved=False) if outcome is NoPlan.UNDECIDED else None
-    return _nearest_miss(search, menu) or _too_many_ranks(menu)
+    return _nearest_miss(search, name, menu) or _too_many_ranks(name, menu)
 
 
-def _nearest_miss(search: Search, menu: Menu) -> Refusal | None:
+def _nearest_miss(search: Search, name: str, menu: Menu) -> Refusal | None:
     room = search.room
     boundless = room.less(dict.fromkeys(room.free, -UNCHECKED))
-    fits = (search.packer().fit(menu.name, layout, boundless) for layout in menu.layouts)
+    fits = (search.packer().fit(name, layout, boundless) for layout in menu.layouts or menu.largest(NEAR_MISSES))
     misses = [_miss(fit[1], room) for fit in fits if fit]
     return min(misses, key=lambda miss: miss[0])[1] if misses else None
 
@@ -183,10 +184,10 @@ def _offered(layout: Layout, free: list[int]) -> list[int]:
     return [floor(share * size) for size in sizes]
 
 
-def _too_many_ranks(menu: Menu) -> Refusal:
+def _too_many_ranks(name: str, menu: Menu) -> Refusal:
     ranks = (menu.model.tensor_parallel_size or 1) * (menu.model.pipeline_parallel_size or 1)
     counts = []
     for pool in menu.pools:
-        allowed = {card for card in pool.kinds if not menu.errors_on(pool.profile, card, menu.settings_on(pool, card))}
+        allowed = {card for card in pool.kinds if not menu.errors(pool.profile, menu.settings[pool, card], card)}
         counts.append(sum(card in allowed for cards in pool.stock.values() for card in cards))
-    return TooManyRanks((menu.name,), ranks, max(counts), all(pool.profile.engine == "builtin" for pool in menu.pools))
+    return TooManyRanks((name,), ranks, max(counts), all(pool.profile.engine == "builtin" for pool in menu.pools))

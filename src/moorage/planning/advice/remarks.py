@@ -11,6 +11,7 @@ from moorage.planning.layouts.wishes import WISH, service_at
 from moorage.planning.problem import Counts, Problem
 from moorage.planning.room import Device
 from moorage.planning.rules import judge_settings
+from moorage.spec.config import ModelConfig
 from moorage.spec.engine_args import unmodelled_memory
 from moorage.spec.findings import Code, Finding, Fix, Location, Severity
 from moorage.spec.schema import nearest
@@ -18,17 +19,17 @@ from moorage.spec.units import format_size
 
 
 def remarks_on(
-    problem: Problem, menus: Mapping[str, Menu], placements: Sequence[Placement], reach: Counts, counts: Counts
+    problem: Problem, menus: Mapping[str, Menu], placements: Sequence[Placement], short_of_max: Counts, counts: Counts
 ) -> list[Finding]:
     own: dict[str, list[Layout]] = {name: [] for name in sorted(menus)}
     for placement in placements:
         own[placement.model].append(placement.layout)
     findings = [*_on_engines(problem, placements)]
     for name, layouts in own.items():
-        about_model = [*_on_rules(menus[name], layouts), *_on_memory(menus[name], layouts)]
-        ceiling = menus[name].model.replicas.ceiling
-        if reach[name] < ceiling and counts[name] == problem.counts[name]:
-            message = f"{name} has room for {counted(reach[name], 'replica')}, short of its max of {ceiling}"
+        about_model = [*_on_rules(name, layouts), *_on_memory(name, problem.config.models[name], menus[name], layouts)]
+        ceiling = problem.config.models[name].replicas.ceiling
+        if name in short_of_max and counts[name] == problem.counts[name]:
+            message = f"{name} has room for {counted(short_of_max[name], 'replica')}, short of its max of {ceiling}"
             about_model.append(_remark(Code.MAX_REPLICAS_UNREACHABLE, Severity.NOTE, message, "replicas"))
         findings += [located(problem, name, finding) for finding in about_model]
     return findings
@@ -38,29 +39,26 @@ def _remark(code: Code, severity: Severity, message: str, key: str = "model", *a
     return Finding(code, severity, message, location=Location(path=key), fixes=tuple(map(Fix, advice)))
 
 
-def _on_rules(menu: Menu, layouts: Sequence[Layout]) -> list[Finding]:
-    runs = dict.fromkeys((layout.profile, layout.settings, card) for layout in layouts for card in layout.cards)
-    findings = {each.message: each for run in runs for each in judge_settings(menu.name, menu.shape, *run)}
-    if not menu.shape.known and all(each.code is not Code.ARCHITECTURE_UNKNOWN for each in findings.values()):
-        message = f"the architecture of {menu.name} is not one that Moorage knows, so its margin is wider"
-        return [*findings.values(), _remark(Code.ARCHITECTURE_UNKNOWN, Severity.NOTE, message)]
-    return list(findings.values())
+def _on_rules(name: str, layouts: Sequence[Layout]) -> list[Finding]:
+    runs = dict.fromkeys(
+        (each.shape, each.profile, each.settings, card) for each in layouts for card in dict.fromkeys(each.cards)
+    )
+    return list({finding.message: finding for run in runs for finding in judge_settings(name, *run)}.values())
 
 
-def _on_memory(menu: Menu, layouts: Sequence[Layout]) -> Iterator[Finding]:
-    name, model = menu.name, menu.model
+def _on_memory(name: str, model: ModelConfig, menu: Menu, layouts: Sequence[Layout]) -> Iterator[Finding]:
     if model.extra_memory is None and (entries := unmodelled_memory(model.engine_args)):
         message = f"the plan for {name} does not count the memory of {listed(entries)}"
         advice = "set extra_memory to what that takes on each rank"
         yield _remark(Code.MEMORY_NOT_MODELLED, Severity.WARNING, message, "engine_args", advice)
     if risky := next((layout for layout in layouts if not layout.service.with_margin), None):
-        yield _at_risk(menu, risky)
+        yield _at_risk(name, risky)
     wish = service_at(WISH, model, menu.shape)
     if menu.service != wish and (losses := _given_up(menu, layouts[0], menu.resized(layouts[0], wish))):
         yield _remark(Code.SETTLED_FOR_LESS, Severity.NOTE, f"to fit, {name} runs with {listed(losses)}")
 
 
-def _at_risk(menu: Menu, layout: Layout) -> Finding:
+def _at_risk(name: str, layout: Layout) -> Finding:
     spare, margin = min(
         (budget - need, stage.margin_bytes)
         for budget, need, stage in zip(
@@ -71,7 +69,7 @@ def _at_risk(menu: Menu, layout: Layout) -> Finding:
     code = Code.KV_CACHE_TOO_SMALL if has_cache else Code.WEIGHTS_DO_NOT_FIT
     holding = f" beside {requests_in_words(layout.service.requests, layout.service.length)}" if has_cache else ""
     message = (
-        f"{menu.name} only just fits, and may not start\n"
+        f"{name} only just fits, and may not start\n"
         f"Its tightest rank has {format_size(max(spare, 0))} to spare{holding}, "
         f"and the estimate may be out by {format_size(margin)}."
     )

@@ -96,7 +96,8 @@ def _remedy(edits: Mapping[str, Edit], named: bool) -> Remedy:
         changed = [f"{key}: {_in_yaml(value)}" for key, value in edit.items() if value is not None]
         verbs = [f"{verb} {listed(keys)}" for verb, keys in (("leave out", removed), ("set", changed)) if keys]
         alike.setdefault(", and ".join(verbs), []).append(name)
-    summary = "; ".join(f"{words} for {listed(names)}" if named else words for words, names in alike.items())
+    clauses = [f"{words} for {listed(names)}" if named else words for words, names in alike.items()]
+    summary = "; ".join(clauses if len(clauses) <= 3 else [*clauses[:2], "and likewise for the rest"])
     return Remedy(summary, {"models": dict(edits)})
 
 

@@ -7,10 +7,11 @@ from functools import partial
 from moorage.planning.advice.refusals import Refusal
 from moorage.planning.advice.remedies import Ladder, Remedy
 from moorage.planning.advice.wording import INSTALL_ADVICE, counted, listed
-from moorage.planning.layouts.layout import card_order
+from moorage.planning.layouts.layout import card_order, size_of
 from moorage.planning.problem import Problem
 from moorage.planning.room import in_name_order
 from moorage.sizing.profiles import NEWEST_VLLM
+from moorage.sizing.settings import has_bfloat16
 from moorage.spec.catalogue import known_cards, matches
 from moorage.spec.cluster import Card, Cluster, Gpu, Node
 from moorage.spec.units import GIB, format_size
@@ -45,7 +46,9 @@ def upgrades(refusal: Refusal, problem: Problem) -> Iterator[list[Ladder]]:
     more_cards = [_more_cards(largest, max(cards, key=card_order), problem.cluster)] if cards else []
     yield [*more_cards, *([_more_nodes(largest, problem.cluster)] if hosts else [])]
     if problem.cluster.has_gpus:
-        yield _other_cards(problem.cluster)
+        own = sum(len(node.gpus) for node in problem.cluster.nodes)
+        is_lone = len(problem.cluster.nodes) == 1 and sum(problem.counts.values()) == 1 and own > 1
+        yield [_other_cards(problem.cluster, count) for count in ([1, own] if is_lone else [own])]
 
 
 def _is_drained(node: Node, problem: Problem) -> bool:
@@ -96,24 +99,25 @@ def _more_nodes(like: Node, cluster: Cluster) -> Ladder:
     ]
 
 
-def _other_cards(cluster: Cluster) -> list[Ladder]:
-    """The smallest card that would do in place of those there are, and on a lone node the fewest of it."""
-    own = [gpu.card for node in cluster.nodes for gpu in node.gpus]
-    newest_of_size = {
-        round(card.total_bytes / GIB): card
-        for card in sorted(known_cards(), key=lambda card: card.compute_capability or 0)
-    }
-    smallest = min(card.total_bytes for card in own)
-    others = [card for _, card in sorted(newest_of_size.items()) if card.total_bytes >= smallest and {card} != set(own)]
+def _other_cards(cluster: Cluster, count: int) -> Ladder:
+    """So many cards in place of those there are, by size. Each size is stood for by its newest, plainest card."""
+    own = {gpu.card for node in cluster.nodes for gpu in node.gpus}
+    best_last = sorted(known_cards(), key=lambda card: (-(card.compute_capability or 0), len(card.name), card.name))[
+        ::-1
+    ]
+    # Below bfloat16, a larger card could be a worse one.
+    by_size = {round(card.total_bytes / GIB): card for card in best_last if has_bfloat16(card)}
+    others = [
+        card for _, card in sorted(by_size.items()) if card.total_bytes >= min(map(size_of, own)) and {card} != own
+    ]
 
-    def remedy(card: Card, count: int) -> Remedy:
+    def remedy(card: Card) -> Remedy:
         swapped = _changed(
             cluster, lambda node: replace(node, gpus=tuple(Gpu(gpu.index, card) for gpu in node.gpus[:count]))
         )
         return Remedy(
-            f"use {count} x {card.name} ({format_size(card.total_bytes)}{' each' * (count > 1)}) instead",
+            f"use {count:,} x {card.name} ({format_size(card.total_bytes)}{' each' * (count > 1)}) instead",
             hardware=swapped,
         )
 
-    counts = range(1, len(own) + 1) if len(cluster.nodes) == 1 else [len(own)]
-    return [[remedy(card, count) for count in counts] for card in others]
+    return [remedy(card) for card in others]

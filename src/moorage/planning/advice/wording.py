@@ -1,12 +1,12 @@
 """Refusals in words."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import singledispatch
 
 from moorage.planning.advice import refusals
-from moorage.planning.layouts.layout import Layout, Placement, size_of
+from moorage.planning.layouts.layout import Layout, size_of
 from moorage.planning.problem import Problem
 from moorage.planning.room import empty_room
 from moorage.spec.cluster import Card
@@ -184,15 +184,15 @@ def _crowded(refusal: refusals.Crowded, problem: Problem) -> list[Finding]:
     return [error(code, message, location=problem.config.locate("models"))]
 
 
-def _least(placements: Sequence[Placement], problem: Problem, in_ram: bool) -> str:
+def _least(layouts: Mapping[str, Layout], problem: Problem, in_ram: bool) -> str:
     lines = ["At the least, CUDA contexts included:" if not in_ram else "At the least:"]
-    for placement in placements:
-        layout, count = placement.layout, problem.counts[placement.model]
+    for name, layout in layouts.items():
+        count = problem.counts[name]
         size = format_size(layout.ram_take if in_ram else max(layout.card_takes.values()))
         share = f" (a share of {layout.given_share:g})" if layout.given_share and not in_ram else ""
         where = "" if in_ram else f" on {'each of ' if len(layout.cards) > 1 else ''}{cards_in_words(layout.cards)}"
         times = {0: ", when it is called", 1: ""}.get(count, f", for each of {count} replicas")
-        lines.append(f"  {placement.model} takes {size}{share}{where}{times}")
+        lines.append(f"  {name} takes {size}{share}{where}{times}")
     return "\n".join(lines)
 
 

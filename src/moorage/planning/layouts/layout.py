@@ -16,6 +16,8 @@ from moorage.spec.cluster import Card
 SHARE_STEPS = 1000
 """A share that we choose is a whole number of thousandths."""
 
+MOST_MOVES = 6
+
 Part = tuple[Card | None, ...]
 """The cards of a replica's ranks on one node. None is a rank in RAM."""
 
@@ -102,7 +104,7 @@ class Layout:
     def total_bytes(self) -> int:
         return sum(self.card_takes[card] for card in self.cards if card) or self.ram_take * len(self.parts)
 
-    @property
+    @cached_property
     def width(self) -> tuple[int, int, int]:
         """Nodes, stages and ranks: the fewer the better, in that order."""
         return len(self.parts), len(self.stages), len(self.cards)
@@ -137,7 +139,7 @@ def balanced(layout: Layout) -> Layout:
         layout = _with_layers(layout, _in_proportion(layout.shape.layers, sizes))
     elif layout.share is None or (layout.is_within_budget and max(layout.card_takes.values()) <= sizes[0]):
         return layout
-    for _ in range(2 * len(sizes)):
+    for _ in range(MOST_MOVES):
         layers, fractions = list(layout.settings.layers_per_stage), layout.fractions
         fullest, emptiest = fractions.index(max(fractions)), fractions.index(min(fractions))
         if fractions[emptiest] > 1 or layers[fullest] == 1 or fullest == emptiest:

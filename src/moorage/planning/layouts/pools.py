@@ -1,7 +1,7 @@
 """The hardware that a model may use: nodes that have its engine at one version, and the cards that it accepts."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -59,13 +59,3 @@ def pools_for(engine: str, gpu: tuple[str, ...], cluster: Cluster, room: Room) -
             stocks.setdefault(release, {})[node] = stock
     releases = sorted(stocks, key=lambda release: _BY_PREFERENCE.index(release[0]))
     return tuple(Pool(profile_for(*release), stocks[release]) for release in releases)
-
-
-def selections(stock: list[tuple[Part, int]], count: int) -> Iterator[tuple[Part, ...]]:
-    """Each way to take `count` things from a stock of (thing, how many), with the most of the last things first."""
-    if count == 0:
-        yield ()
-    elif sum(available for _, available in stock) >= count:
-        *others, (thing, available) = stock
-        for taken in range(min(available, count), -1, -1):
-            yield from ((*rest, *(thing,) * taken) for rest in selections(others, count - taken))

@@ -51,7 +51,7 @@ def settings_at(
     seqs = min(usual.max_num_seqs, service.most_seqs or usual.max_num_seqs)
     seqs = model.max_num_seqs or min(max(seqs, service.requests), model.max_num_batched_tokens or 2**31)
     batched = min(usual.max_num_batched_tokens, service.most_batched_tokens or usual.max_num_batched_tokens)
-    whole_prompt = service.length if usual.runner == "pooling" else 0
+    whole_prompt = 0 if usual.chunked_prefill or profile.engine == "builtin" else service.length
     return replace(
         usual,
         max_num_seqs=seqs,

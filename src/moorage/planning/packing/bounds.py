@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from moorage.planning.layouts.layout import Layout
 from moorage.planning.packing.heuristic import Need
+from moorage.planning.problem import Survive
 from moorage.planning.room import Device, Room
 from moorage.spec.cluster import Card
 
@@ -14,7 +15,7 @@ def outweighs(needs: Sequence[Need], room: Room) -> bool:
     """Whether the weights alone, unsplit, are more than all the memory that these models may use."""
     kinds = frozenset(card for need in needs for pool in need.menu.pools for card in pool.kinds)
     weights = sum(need.replicas * need.menu.weights_bytes for need in needs)
-    return weights > sum(room.free[device] for device in _devices_of(kinds, room))
+    return weights > sum(_free_on(kinds, room))
 
 
 def overflows(needs: Sequence[Need], layouts: Sequence[Sequence[Layout]], room: Room) -> bool:
@@ -26,7 +27,7 @@ def overflows(needs: Sequence[Need], layouts: Sequence[Sequence[Layout]], room: 
     kinds = [frozenset(card for layout in options for card in layout.cards) for _, options in running]
     for scarce in dict.fromkeys([frozenset[Card | None]().union(*kinds), *kinds]):
         confined = [each for each, own in zip(running, kinds, strict=True) if own <= scarce]
-        free = [room.free[device] for device in _devices_of(scarce, room)]
+        free = _free_on(scarce, room)
         takes = [(replicas, [_takes(layout) for layout in options]) for replicas, options in confined]
         ranks = sorted({min(size for size, _ in options[0]) for _, options in takes}, reverse=True)
         for unit in [1, *ranks[:MAX_UNITS]]:
@@ -45,7 +46,23 @@ def _takes(layout: Layout) -> list[tuple[int, int]]:
     return on_cards or [(layout.ram_take, len(layout.parts))]
 
 
-def _devices_of(kinds: frozenset[Card | None], room: Room) -> list[Device]:
-    if None in kinds:
-        return [Device(node) for node in room.cards]
-    return [device for cards in room.cards.values() for card in cards if card in kinds for device in cards[card]]
+def _free_on(kinds: frozenset[Card | None], room: Room) -> list[int]:
+    cards = (device for cards in room.cards.values() for card in cards if card in kinds for device in cards[card])
+    return [max(room.free[device], 0) for device in (map(Device, room.cards) if None in kinds else cards)]
+
+
+def after_worst_losses(room: Room, survive: Survive) -> list[Room]:
+    """Whatever survives a loss must fit on what is left. For each kind of card, the loss that takes the most of it."""
+    worst: dict[Card | None, tuple[int, Device]] = {}
+    for node, cards in room.cards.items():
+        if survive == "node":
+            sizes: list[tuple[Card | None, int, Device]] = [
+                (card, sum(room.free[at] for at in cards[card]), Device(node)) for card in cards
+            ]
+            options = sizes or [(None, room.free[Device(node)], Device(node))]
+        else:
+            options = [(card, room.free[at], at) for card in cards for at in cards[card] if survive]
+        for card, size, lost in options:
+            if card not in worst or size > worst[card][0]:
+                worst[card] = size, lost
+    return [room.without(lost) for lost in dict.fromkeys(lost for _, lost in worst.values())]

@@ -1,8 +1,11 @@
 """The fast way to place replicas: the largest first, each where it suits best, and never taken back."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from heapq import nsmallest
+from itertools import groupby
 from typing import NamedTuple
 
 from moorage.planning.layouts.layout import Layout, Part, Placement
@@ -10,10 +13,11 @@ from moorage.planning.layouts.menu import Menu
 from moorage.planning.problem import Survive
 from moorage.planning.room import Device, Room
 
-STEPS_FOR_A_TASK = 1_000_000
+STEPS_FOR_A_TASK = 250_000
 """A step is about one look at one node."""
 
 Cost = tuple[int, int, int]
+Offer = tuple[Cost, tuple[Device, ...]]
 Taste = Callable[[int, tuple[str, ...], str], Cost]
 """How little a model likes a device, given the bytes free there and its tenants."""
 
@@ -25,6 +29,7 @@ TASTES: dict[str, Taste] = {
 
 
 class Need(NamedTuple):
+    name: str
     menu: Menu
     replicas: int
     """With none, the model must be able to start beside the others."""
@@ -60,83 +65,105 @@ class Effort:
 class Packer:
     taste: Taste
     effort: Effort
+    largest_share: float = 1
+    """Below 1, replicas that can be are cut into slices this thin, which leave fewer gaps."""
+    _offers: dict[tuple[Layout, Part], dict[str, tuple[object, Offer | None]]] = field(default_factory=dict)
+    """What each node last offered, and its stamp then. Most nodes do not change from one replica to the next."""
 
     def arrange(
         self, needs: Sequence[Need], room: Room, survive: Survive, staying: Sequence[Placement] = ()
     ) -> Arrangement | None:
         """Place what `staying` lacks around it, and find room for every standby."""
+        self.effort.left -= len(needs) + len(staying)
         present = Counter(placement.model for placement in staying)
-        missing = [need.menu for need in needs for _ in range(need.replicas - present[need.menu.name])]
+        missing = (need for need in needs for _ in range(need.replicas - present[need.name]))
         room = room.after(*staying)
-        if (placed := self.place_all(missing, room)) is None:
+        if (placed := self._place_all(missing, room)) is None:
             return None
         placements, room = (*staying, *placed), room.after(*placed)
-        menus = {need.menu.name: need.menu for need in needs}
-        standbys = []
-        for need in needs:
-            if need.replicas == 0:
-                if (woken := self.place(need.menu, room)) is None:
-                    return None
-                standbys.append(Standby(None, (woken,)))
+        by_name, standbys = {need.name: need for need in needs}, []
+        for need in (need for need in needs if need.replicas == 0):
+            if (woken := self.place(need.name, need.menu, room)) is None:
+                return None
+            standbys.append(Standby(None, (woken,)))
         for lost, victims in losses(placements, survive).items():
             left = room.before(*victims).without(lost)
-            if (moved := self.place_all([menus[victim.model] for victim in victims], left)) is None:
+            if (moved := self._place_all([by_name[victim.model] for victim in victims], left)) is None:
                 return None
             standbys.append(Standby(lost, moved))
         return Arrangement(placements, tuple(standbys))
 
-    def place_all(self, menus: Iterable[Menu], room: Room) -> tuple[Placement, ...] | None:
-        """One replica for each menu, in that order."""
+    def _place_all(self, needs: Iterable[Need], room: Room) -> tuple[Placement, ...] | None:
         placements = []
-        for menu in menus:
-            if (placement := self.place(menu, room)) is None:
+        for need in needs:
+            if (placement := self.place(need.name, need.menu, room)) is None:
                 return None
             placements.append(placement)
             room = room.after(placement)
         return tuple(placements)
 
-    def place(self, menu: Menu, room: Room) -> Placement | None:
+    def place(self, model: str, menu: Menu, room: Room) -> Placement | None:
         """One replica, in the best layout that there is room for."""
-        for tier in menu.tiers():
-            options = [self.fit(menu.name, layout, room) for layout in tier if layout.is_within_budget]
-            if found := [option for option in options if option]:
-                return min(found, key=lambda option: option[0])[1]
+        for position, tier in enumerate(menu.tiers()):
+            self.effort.left -= len(tier)
+            # Worth its cost only once the best layouts have found no place.
+            hopeful = [layout for layout in tier if not position or _may_fit(layout, room)]
+            hopeful = [each for each in hopeful if each.given_share or (each.share or 0) <= self.largest_share]
+            if found := [fit for each in hopeful if each.is_within_budget and (fit := self.fit(model, each, room))]:
+                return min(found, key=lambda fit: fit[0])[1]
         return None
 
     def fit(self, model: str, layout: Layout, room: Room) -> tuple[tuple[int, ...], Placement] | None:
         """The best devices for this layout, and how little the model likes them."""
-        taken: dict[str, tuple[Cost, tuple[Device, ...]]] = {}
+        taken: dict[str, Offer] = {}
         # The largest cards come last in a layout, and are the likeliest to be scarce.
         for part, copies in reversed(Counter(layout.parts).items()):
-            self.effort.left -= len(layout.nodes)
-            offers = self._offers(model, layout, part, room, [node for node in layout.nodes if node not in taken])
+            offers = [each for each in self._offers_for(model, layout, part, room) if each[0] not in taken]
             if len(offers) < copies:
                 return None
-            taken = dict(sorted(offers.items(), key=lambda offer: offer[1][0])[:copies]) | taken
+            taken = dict(nsmallest(copies, offers, key=lambda offer: offer[1][0])) | taken
         costs, devices = zip(*taken.values(), strict=True)
         first, *others = _sum(costs)
         return (first, len(set(layout.cards)), *others), Placement(model, layout, sum(devices, ()))
 
-    def _offers(
-        self, model: str, layout: Layout, part: Part, room: Room, nodes: list[str]
-    ) -> dict[str, tuple[Cost, tuple[Device, ...]]]:
-        """For each node with room for one part of the layout, the best devices there."""
-        wanted = [(card, count, layout.card_takes[card]) for card, count in Counter(part).items() if card]
-        free, tenants, offers = room.free, room.tenants, {}
-        for node in nodes:
-            ram = Device(node)
-            if free[ram] < layout.ram_take:
-                continue
-            chosen = [] if wanted else [(self.taste(free[ram], tenants[ram], model), ram)] * len(part)
-            for card, count, take in wanted:
-                roomy = (at for at in room.cards[node].get(card, ()) if free[at] >= take)
-                chosen += sorted([(self.taste(free[at], tenants[at], model), at) for at in roomy])[:count]
-            if len(chosen) == len(part):
-                costs, devices = zip(*chosen, strict=True)
-                first, second, third = _sum(costs)
-                apart = tenants[ram].count(model) if self.taste is TASTES["spread"] else 0
-                offers[node] = (first, second + apart, third), devices
-        return offers
+    def _offers_for(self, model: str, layout: Layout, part: Part, room: Room) -> Iterator[tuple[str, Offer]]:
+        known = self._offers.setdefault((layout, part), {})
+        self.effort.left -= 1 + len(layout.nodes) // 6
+        for node in layout.nodes:
+            stamp, offer = known.get(node, (None, None))
+            # Where the model already has a replica, the offer is of no use to another model.
+            is_own = model in room.tenants[_ram_of(node)]
+            if stamp is not room.stamps[node] or (is_own and offer):
+                offer = self._offer(model, layout, part, node, room)
+                known[node] = (None if is_own and offer else room.stamps[node]), offer
+            if offer:
+                yield node, offer
+
+    def _offer(self, model: str, layout: Layout, part: Part, node: str, room: Room) -> Offer | None:
+        """The best devices on one node for one part of a layout."""
+        self.effort.left -= 1
+        free, tenants, ram = room.free, room.tenants, Device(node)
+        if free[ram] < layout.ram_take:
+            return None
+        chosen = [] if part[0] else [(self.taste(free[ram], tenants[ram], model), ram)] * len(part)
+        for card, ranks in groupby(filter(None, part)):
+            take = layout.card_takes[card]
+            roomy = (at for at in room.cards[node].get(card, ()) if free[at] >= take)
+            chosen += sorted([(self.taste(free[at], tenants[at], model), at) for at in roomy])[: len([*ranks])]
+        if len(chosen) < len(part):
+            return None
+        costs, devices = zip(*chosen, strict=True)
+        first, second, third = _sum(costs)
+        together = tenants[ram].count(model) if self.taste is TASTES["spread"] else 0
+        return (first, second + together, third), devices
+
+
+_ram_of = cache(Device)
+
+
+def _may_fit(layout: Layout, room: Room) -> bool:
+    ranks, free = len(layout.cards), room.free_on_cards
+    return not free or (len(free) >= ranks and free[ranks - 1] >= min(layout.card_takes.values()))
 
 
 def _sum(costs: Sequence[Cost]) -> Cost:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import Enum
+from itertools import count
 from math import inf
 
 Terms = Iterable[tuple[int, float]]
@@ -33,8 +34,8 @@ class Program:
     def equal(self, terms: Terms, value: float) -> None:
         self._rows.append((value, _collected(terms), value))
 
-    def solve(self, most_nodes: int) -> tuple[set[int] | NoPlan, int]:
-        """The variables that are 1 in some solution, and the simplex iterations that it took."""
+    def solve(self, most_steps: int) -> tuple[set[int] | NoPlan, int]:
+        """The variables that are 1 in some solution, and the steps that it took."""
         import highspy  # Takes longer to import than most plans take to make.
 
         lp = highspy.HighsLp()
@@ -54,13 +55,19 @@ class Program:
         highs = highspy.Highs()
         highs.setOptionValue("output_flag", False)
         highs.setOptionValue("parallel", "off")
-        highs.setOptionValue("mip_max_nodes", most_nodes)
+        # These take most of the time on a program with no solution, and the limit on steps does not reach into them.
+        for heuristic in ("rins", "rens", "root_reduced_cost"):
+            highs.setOptionValue(f"mip_heuristic_run_{heuristic}", False)
+        highs.setOptionValue("mip_pscost_minreliable", 0)
+        checks = count()
+        # HiGHS asks whether to go on at fixed points of its work, the root node included, so a count is repeatable.
+        highs.cbMipInterrupt.subscribe(lambda event: event.interrupt() if next(checks) > most_steps else None)
         highs.passModel(lp)
         highs.run()
-        status, iterations = highs.getModelStatus(), max(highs.getInfo().simplex_iteration_count, 0)
+        status, steps = highs.getModelStatus(), next(checks)
         if status == highspy.HighsModelStatus.kOptimal:
-            return {at for at, value in enumerate(highs.getSolution().col_value) if value > 0.5}, iterations
-        return NoPlan.PROVED if status == highspy.HighsModelStatus.kInfeasible else NoPlan.UNDECIDED, iterations
+            return {at for at, value in enumerate(highs.getSolution().col_value) if value > 0.5}, steps
+        return NoPlan.PROVED if status == highspy.HighsModelStatus.kInfeasible else NoPlan.UNDECIDED, steps
 
 
 def _collected(terms: Terms) -> dict[int, float]:

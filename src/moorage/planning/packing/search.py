@@ -1,18 +1,23 @@
 """Whether a set of models fits, and where: by the heuristic first, and by the solver when that fails."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from moorage.planning.layouts.layout import Layout, Placement
 from moorage.planning.layouts.menu import Menu
 from moorage.planning.layouts.pools import Pool, pools_for
 from moorage.planning.layouts.wishes import AT_RISK, FLOOR, service_at
-from moorage.planning.packing.bounds import outweighs, overflows
+from moorage.planning.packing.bounds import after_worst_losses, outweighs, overflows
 from moorage.planning.packing.heuristic import TASTES, Arrangement, Effort, Need, Packer
 from moorage.planning.packing.program import NoPlan
 from moorage.planning.packing.solver import solve
 from moorage.planning.problem import Counts, Problem, Survive
 from moorage.planning.room import Room, empty_room
+from moorage.sizing.shape import ModelShape
+
+_NOT_SIZING = {"replicas", "priority", "aliases", "env", "timeouts", "defaults", "chat_template", "engine_args"}
+
+STEPS_TO_SIZE_A_STAGE = 10
 
 Steps = Mapping[str, int]
 """For each model, a step between the wish and the floor."""
@@ -30,26 +35,35 @@ class Search:
         self.effort = Effort() if effort is None else effort
         self.room: Room = empty_room(problem.config, problem.cluster)
         self._pools: dict[tuple[str, tuple[str, ...]], tuple[Pool, ...]] = {}
-        self._menus: dict[tuple[str, int], Menu] = {}
-        self._alone: dict[tuple[str, int], Placement | None] = {}
+        self._menus: dict[tuple[ModelShape, str, int], Menu] = {}
+        self._sizings = {
+            name: model.model_dump_json(exclude=_NOT_SIZING) for name, model in self.config.placed_models.items()
+        }
+        self._packers = {name: Packer(taste, self.effort) for name, taste in TASTES.items()}
+        self._alone: dict[Menu, Layout | None] = {}
         self._options: dict[Menu, list[Layout]] = {}
+        self._decided: dict[tuple[tuple[Need, ...], Survive], Arrangement | NoPlan] = {}
 
     def packer(self, taste: str = "spread") -> Packer:
-        return Packer(TASTES[taste], self.effort)
+        return self._packers[taste]
 
     def menu(self, name: str, step: int) -> Menu:
-        if (name, step) not in self._menus:
-            model, shape = self.config.models[name], self.problem.shapes[name]
-            if (key := (model.engine, model.gpu)) not in self._pools:
-                self._pools[key] = pools_for(*key, self.problem.cluster, self.room)
-            self._menus[name, step] = Menu(name, model, shape, self._pools[key], service_at(step, model, shape))
-        return self._menus[name, step]
+        model, shape = self.config.models[name], self.problem.shapes[name]
+        if (key := (shape, self._sizings[name], step)) not in self._menus:
+            if (wants := (model.engine, model.gpu)) not in self._pools:
+                self._pools[wants] = pools_for(*wants, self.problem.cluster, self.room)
+            self._menus[key] = Menu(model, shape, self._pools[wants], service_at(step, model, shape))
+        return self._menus[key]
 
-    def alone(self, name: str, step: int) -> Placement | None:
-        """One replica with the whole cluster to itself."""
-        if (name, step) not in self._alone:
-            self._alone[name, step] = self.packer().place(self.menu(name, step), self.room)
-        return self._alone[name, step]
+    def alone(self, name: str, step: int) -> Layout | None:
+        """How one replica would be laid out with the whole cluster to itself."""
+        if (menu := self.menu(name, step)) not in self._alone:
+            placement = (
+                None if outweighs([Need(name, menu, 1)], self.room) else self.packer().place(name, menu, self.room)
+            )
+            self.effort.left -= STEPS_TO_SIZE_A_STAGE * menu.stages_sized
+            self._alone[menu] = placement.layout if placement else None
+        return self._alone[menu]
 
     def any(
         self, counts: Counts, survive: Survive, *, around: Solution | None = None, safely: bool = True
@@ -69,47 +83,65 @@ class Search:
         return safe if isinstance(safe, Solution) else risky
 
     def quick(
-        self, counts: Counts, steps: Steps, survive: Survive, *, around: Solution | None = None, repack: bool = True
+        self, counts: Counts, steps: Steps, survive: Survive, *, around: Solution | None = None
     ) -> Solution | None:
         """By the heuristic. It tries other tastes when the user's leaves a replica out, or wider than it need be."""
-        if not all(self.alone(name, steps[name]) for name in counts):
+        self.effort.left -= 2 * len(counts)
+        alone = {name: layout for name in counts if (layout := self.alone(name, steps[name]))}
+        devices = self.room.free_on_cards or self.room.free.values()
+        if len(alone) < len(counts) or sum(alone[name].total_bytes * counts[name] for name in counts) > sum(devices):
             return None
-        needs = self.needs(counts, steps)
-        attempts: list[tuple[str, Sequence[Placement]]] = [
-            (taste, ()) for taste in (self.config.placement, *TASTES) if repack
-        ]
+        attempts = [(taste, tuple[Placement, ...]()) for taste in (self.config.placement, *TASTES)]
         if around:
             same = {name for name in counts if around.steps.get(name) == steps[name]}
             attempts.insert(
-                0, (self.config.placement, _first(around.arrangement.placements, {name: counts[name] for name in same}))
+                0, (attempts[0][0], tuple(each for each in around.arrangement.placements if each.model in same))
             )
-        found = []
+
+        def detour(arrangement: Arrangement) -> list[int]:
+            """The nodes, stages and ranks beyond what each replica would take alone."""
+            placed = arrangement.placements
+            return [sum(each.layout.width[at] - alone[each.model].width[at] for each in placed) for at in range(3)]
+
+        found: list[Arrangement] = []
+        needs = self.needs(counts, steps)
         for taste, staying in dict.fromkeys(attempts):
-            if arrangement := self.packer(taste).arrange(needs, self.room, survive, staying):
-                found.append(Solution(arrangement, steps))
-                if not any(self._detour(found[-1])):
-                    break
-        return min(found, key=self._detour, default=None)
+            if found and (not self.effort or not any(detour(found[-1]))):
+                break
+            found += filter(None, [self.packer(taste).arrange(needs, self.room, survive, staying)])
+        return Solution(min(found, key=detour), steps) if found else None
 
     def exact(self, counts: Counts, steps: Steps, survive: Survive) -> Solution | NoPlan:
-        """By the solver: first with each model's best layouts, which is quick, and then with all."""
-        needs = self.needs(counts, steps)
-        if outweighs(needs, self.room):
+        """By counting where that is enough, and else by the solver."""
+        needs = tuple(self.needs(counts, steps))
+        if (found := self._decided.get((needs, survive))) is None:
+            found = self._decided[needs, survive] = self._decide(needs, survive)
+        return Solution(found, steps) if isinstance(found, Arrangement) else found
+
+    def _decide(self, needs: Sequence[Need], survive: Survive) -> Arrangement | NoPlan:
+        rooms = [self.room, *after_worst_losses(self.room, survive)]
+        if any(outweighs(needs, room) for room in rooms):
             return NoPlan.PROVED
-        layouts = []
-        for need in needs:
-            if not self.effort:
-                return NoPlan.UNDECIDED
-            layouts.append(self.options(need.menu))
+        layouts = [self.options(need.menu) for need in needs if self.effort]
+        if len(layouts) < len(needs):
+            return NoPlan.UNDECIDED
+        self.effort.left -= sum(map(len, layouts))
         found: Arrangement | NoPlan = NoPlan.PROVED
-        if all(layouts) and not overflows(needs, layouts, self.room):
-            narrow = [[each for each in options if each.width == options[0].width] for options in layouts]
-            found = solve(needs, narrow, self.room, survive, self.effort)
-            if isinstance(found, NoPlan) and narrow != layouts:
-                found = solve(needs, layouts, self.room, survive, self.effort)
-        if isinstance(found, Arrangement):
-            return Solution(found, steps)
-        return NoPlan.UNDECIDED if any(need.menu.is_cut_short for need in needs) else found
+        if all(layouts) and not any(overflows(needs, layouts, room) for room in rooms):
+            found = self._solve(needs, layouts, survive)
+        is_complete = all(need.menu.is_complete for need in needs)
+        return found if is_complete or isinstance(found, Arrangement) else NoPlan.UNDECIDED
+
+    def _solve(self, needs: Sequence[Need], layouts: list[list[Layout]], survive: Survive) -> Arrangement | NoPlan:
+        """The cheap tries come first: each model's best layouts, and then thin slices by the heuristic."""
+        narrow = [[each for each in options if each.width == options[0].width] for options in layouts]
+        found = solve(needs, narrow, self.room, survive, self.effort)
+        if isinstance(found, Arrangement) or narrow == layouts:
+            return found
+        for share in (1 / 2, 1 / 4, 1 / 8):
+            if sliced := Packer(TASTES["spread"], self.effort, share).arrange(needs, self.room, survive):
+                return sliced
+        return solve(needs, layouts, self.room, survive, self.effort)
 
     def options(self, menu: Menu) -> list[Layout]:
         """The layouts worth the solver's time: those within the cards, less any that takes more than another."""
@@ -119,7 +151,7 @@ class Search:
                 on_cards = all(take <= card.total_bytes for card, take in layout.card_takes.items())
                 if layout.is_within_budget and on_cards and not any(_beats(each, layout) for each in kept):
                     kept.append(layout)
-            self.effort.left -= sum(len(layout.stages) for layout in menu.layouts)
+            self.effort.left -= STEPS_TO_SIZE_A_STAGE * menu.stages_sized
             self._options[menu] = kept
         return self._options[menu]
 
@@ -129,30 +161,9 @@ class Search:
         def order(name: str) -> tuple[int, int, str]:
             alone, pools = self.alone(name, steps[name]), self.menu(name, steps[name]).pools
             choice = sum(len(cards) * alike for pool in pools for cards, alike in pool.alike_nodes.items())
-            return choice, -alone.layout.total_bytes if alone else 0, name
+            return choice, -alone.total_bytes if alone else 0, name
 
-        return [Need(self.menu(name, steps[name]), counts[name]) for name in sorted(counts, key=order)]
-
-    def _detour(self, solution: Solution) -> tuple[int, ...]:
-        """The nodes, stages and ranks that it uses beyond what each replica would take alone."""
-        extra = [0, 0, 0]
-        for placement in solution.arrangement.placements:
-            alone = self.alone(placement.model, solution.steps[placement.model]) or placement
-            extra = [
-                sum_ + own - least
-                for sum_, own, least in zip(extra, placement.layout.width, alone.layout.width, strict=True)
-            ]
-        return tuple(extra)
-
-
-def _first(placements: Iterable[Placement], counts: Counts) -> tuple[Placement, ...]:
-    left = dict(counts)
-    kept = []
-    for placement in placements:
-        if left.get(placement.model):
-            left[placement.model] -= 1
-            kept.append(placement)
-    return tuple(kept)
+        return [Need(name, self.menu(name, steps[name]), counts[name]) for name in sorted(counts, key=order)]
 
 
 def _beats(narrow: Layout, wide: Layout) -> bool:

@@ -30,14 +30,13 @@ def _raised(search: Search, solution: Solution, counts: Counts, survive: Survive
         turns += [(equals, WISH), *(([name], WISH) for name in equals if len(equals) > 1)]
     best = {name: next((step for step in range(AT_RISK) if search.alone(name, step)), AT_RISK) for name in counts}
     for names, goal in turns:
-        tried = [solution.steps]
+        # A large group always has its turn, or a large plan could be left at the floor.
+        tried, is_owed = [solution.steps], len(names) > len(counts) / 4
         for step in range(goal, AT_RISK):
+            if not (is_owed or search.effort):
+                break
             steps = {**solution.steps, **{name: min(solution.steps[name], max(step, best[name])) for name in names}}
-            if (
-                search.effort
-                and steps not in tried
-                and (better := search.quick(counts, steps, survive, around=solution))
-            ):
+            if steps not in tried and (better := search.quick(counts, steps, survive, around=solution)):
                 solution = better
                 break
             tried.append(steps)

@@ -11,9 +11,9 @@ from moorage.planning.packing.program import NoPlan, Program
 from moorage.planning.problem import Survive
 from moorage.planning.room import Device, Room
 
-MAX_VARIABLES = 12_000
-MAX_WORK = 4_000_000
-"""Branch-and-bound nodes times variables."""
+MAX_VARIABLES = 5_000
+MAX_WORK = 300_000_000
+"""HiGHS's steps times the square of the variables, which is about how the cost of a step grows."""
 
 
 @dataclass
@@ -38,15 +38,16 @@ def solve(
     most_cards: int | None = None,
 ) -> Arrangement | NoPlan:
     """`layouts` holds the options for each need."""
+    copies = [need.replicas or 1 for need in needs]
+    if sum(count * _size(options, room) for count, options in zip(copies, layouts, strict=True)) > MAX_VARIABLES:
+        return NoPlan.UNDECIDED
     program, running, standbys = Program(), list[Slot](), list[tuple[Device | None, list[Slot]]]()
-    for need, options in zip(needs, layouts, strict=True):
-        for _ in range(need.replicas or 1):
-            slot = _add_slot(program, need.menu.name, options, room)
+    for need, count, options in zip(needs, copies, layouts, strict=True):
+        slots = [_add_slot(program, need.name, options, room) for _ in range(count)]
+        for slot in slots:
             program.equal(((variable, 1) for variable in slot.chosen.values()), 1)
-            running += [slot] if need.replicas else []
-            standbys += [] if need.replicas else [(None, [slot])]
-            if program.size > MAX_VARIABLES:
-                return NoPlan.UNDECIDED
+        running += slots if need.replicas else []
+        standbys += [] if need.replicas else [(None, slots)]
     for slots in [[], *(slots for _, slots in standbys)]:
         _limit_memory(program, room, [*running, *slots])
     for lost in room.free if survive else ():
@@ -57,13 +58,22 @@ def solve(
     if most_cards is not None:
         _limit_cards(program, room, running, most_cards)
 
-    ones, iterations = program.solve(MAX_WORK // program.size)
-    effort.left -= 10 * (program.size + iterations)
+    ones, steps = program.solve(max(MAX_WORK // program.size**2, 20))
+    effort.left -= 500 + 10 * program.size + steps * program.size**2 // 2000
     if isinstance(ones, NoPlan):
         return ones
     found = [Standby(lost, tuple(_read(slots, ones, room))) for lost, slots in standbys]
     arrangement = Arrangement(tuple(_read(running, ones, room)), tuple(each for each in found if each.placements))
     return arrangement if _holds(arrangement, room) else NoPlan.UNDECIDED
+
+
+def _size(layouts: Sequence[Layout], room: Room) -> int:
+    """About how many variables one replica takes."""
+    return sum(
+        1 + sum(len(room.cards[node].get(card, ())) for card in each.card_takes)
+        for each in layouts
+        for node in each.nodes
+    )
 
 
 def _add_slot(program: Program, model: str, layouts: Sequence[Layout], room: Room) -> Slot:

@@ -21,7 +21,7 @@ def _one_by_one(
     arrangement: Arrangement, needs: Sequence[Need], room: Room, survive: Survive, packer: Packer
 ) -> Arrangement:
     """Lift each replica, and put it down elsewhere if it is narrower there or, under `spread`, shares less."""
-    menus = {need.menu.name: need.menu for need in needs}
+    menus = {need.name: need.menu for need in needs}
     left = room.after(*arrangement.placements)
 
     def flaws(placement: Placement, without_it: Room) -> tuple[int, ...]:
@@ -32,7 +32,7 @@ def _one_by_one(
         lifted = left.before(old)
         if not packer.effort or flaws(old, lifted) == (1, 1, 1, 0):
             continue
-        new = packer.place(menus[old.model], lifted)
+        new = packer.place(old.model, menus[old.model], lifted)
         if new and flaws(new, lifted) < flaws(old, lifted):
             staying = [new if each is old else each for each in arrangement.placements]
             if better := packer.arrange(needs, room, survive, staying):
@@ -45,7 +45,7 @@ def _on_fewest_cards(
 ) -> Arrangement:
     """Ask the solver for one card fewer, with no replica any wider, until it finds no way."""
     known = [*arrangement.placements, *(each for standby in arrangement.standbys for each in standby.placements)]
-    layouts = [list(dict.fromkeys(each.layout for each in known if each.model == need.menu.name)) for need in needs]
+    layouts = [list(dict.fromkeys(each.layout for each in known if each.model == need.name)) for need in needs]
     roomiest_first = sorted((at for at in room.free if at.gpu is not None), key=lambda at: -room.free[at])
     while effort and (fewer := len(_cards_of(arrangement)) - 1) > 0:
         if overflows(needs, layouts, room.less({at: room.free[at] for at in roomiest_first[fewer:]})):

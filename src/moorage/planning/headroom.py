@@ -1,0 +1,63 @@
+"""The room that is kept for replicas which may start later."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from moorage.planning.layouts.layout import Placement
+from moorage.planning.packing.heuristic import Arrangement, Need, Packer, losses
+from moorage.planning.room import Device, Room
+from moorage.spec.config import Config
+
+
+@dataclass(frozen=True)
+class Headroom:
+    kept: Mapping[Device, int]
+    later: tuple[Placement, ...]
+    """Where replicas above `min` would go."""
+    short_of_max: Mapping[str, int]
+    """The most replicas that there is room for, where that is fewer than `max`."""
+
+
+def headroom(arrangement: Arrangement, needs: Sequence[Need], config: Config, room: Room, packer: Packer) -> Headroom:
+    """Standbys take turns, so each card keeps the most that any one needs. Replicas up to `max` come on top."""
+    running, left = arrangement.placements, room.after(*arrangement.placements)
+    kept, victims = Counter[Device](), losses(running, config.survive)
+    for lost, placements in arrangement.standbys:
+        for device, size in (_total(placements) - _total(victims.get(lost, ()) if lost else ())).items():
+            kept[device] = max(kept[device], size)
+    ceilings = {need.name: config.models[need.name].replicas.ceiling for need in needs}
+    later = _grow(
+        needs, {need.name: ceilings[need.name] - max(need.replicas, 1) for need in needs}, left.less(kept), packer
+    )
+    kept += _total(later)
+    reach = Counter(each.model for each in later) + Counter({need.name: max(need.replicas, 1) for need in needs})
+    short = {}
+    # A model that cannot reach `max` together with the others may still get there while they are quiet.
+    for need in (need for need in needs if reach[need.name] < ceilings[need.name]):
+        own = _grow([need], {need.name: ceilings[need.name] - need.replicas}, left, packer)
+        if need.replicas + len(own) > reach[need.name]:
+            reach[need.name], kept, later = need.replicas + len(own), kept | _total(own), later + own
+        if packer.effort and reach[need.name] < ceilings[need.name]:
+            short[need.name] = reach[need.name]
+    return Headroom(kept, tuple(later), short)
+
+
+def _grow(needs: Sequence[Need], more: Mapping[str, int], room: Room, packer: Packer) -> list[Placement]:
+    """One more replica of each model in turn, as far as they fit."""
+    placed: list[Placement] = []
+    for turn in range(max(more.values(), default=0)):
+        growing: list[Need] = []
+        for need in needs:
+            if turn < more[need.name] and packer.effort and (placement := packer.place(need.name, need.menu, room)):
+                room, growing = room.after(placement), [*growing, need]
+                placed.append(placement)
+        needs = growing
+    return placed
+
+
+def _total(placements: Iterable[Placement]) -> Counter[Device]:
+    total: Counter[Device] = Counter()
+    for placement in placements:
+        total.update(placement.takes)
+    return total

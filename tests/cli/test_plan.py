@@ -1,0 +1,80 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support.planning import EXAMPLES, HUGE, MODELS, SMALL, TINY
+
+from moorage.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def example_models(monkeypatch):
+    monkeypatch.setenv("MOORAGE_MODEL_PATH", str(MODELS))
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+def written(folder, models):
+    (folder / "moorage.yaml").write_text(json.dumps({"models": models}))
+    return str(folder / "moorage.yaml")
+
+
+def test_json_has_the_plan_and_nothing_meant_for_views(capsys):
+    assert main(["plan", SMALL, "--gpus", "2xH100", "-tp", "2", "--engine-version", "0.30.0", "--json"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    assert answer.keys() == {"verdict", "findings", "gpus_used", "replicas"}
+    assert (answer["verdict"], answer["gpus_used"], answer["replicas"][0]["engine_version"]) == ("runs", 2, "0.30.0")
+    assert [(rank["node"], rank["gpu"]) for rank in answer["replicas"][0]["ranks"]] == [("node-0", 0), ("node-0", 1)]
+
+
+def test_the_terminal_shows_bars_and_marks_what_was_chosen(capsys):
+    assert main(["plan", SMALL, "--gpus", "4xH100", "--max-model-len", "4096"]) == 0
+    out = capsys.readouterr().out
+    assert "runs: 1 model, 1 replica on 1 of 4 GPUs" in out
+    assert "1* 1* 4,096 0." in " ".join(out.split())
+    assert "0 [#####==" in out
+    assert f"1-3 [{'.' * 24}]" in out
+
+
+def test_a_thousand_cards_fold_into_a_screen(tmp_path, capsys):
+    assert (
+        main(
+            ["plan", written(tmp_path, {"chat": {"model": HUGE, "replicas": 60}}), "--gpus", "8xH100", "--nodes", "128"]
+        )
+        == 0
+    )
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 25
+    assert any("(8 nodes), each: 8 x H100" in line for line in lines)
+
+
+def test_a_refusal_exits_1_points_at_its_line_and_still_makes_a_page(tmp_path, capsys):
+    folder, page = EXAMPLES / "7b-on-two-8gb-cards", tmp_path / "plan.html"
+    assert (
+        main(["plan", str(folder / "moorage.yaml"), "--cluster", str(folder / "cluster.yaml"), "--html", str(page)])
+        == 1
+    )
+    assert "moorage.yaml:6" in "".join(capsys.readouterr().out.split())
+    assert "set quantization: fp8" in page.read_text()
+
+
+def test_names_stay_text_in_the_page_and_the_terminal(tmp_path, capsys):
+    name, page = "<script>[red]x", tmp_path / "plan.html"
+    assert main(["plan", written(tmp_path, {name: {"model": TINY}}), "--gpus", "L4", "--html", str(page)]) == 0
+    assert name in capsys.readouterr().out
+    assert "&lt;script&gt;[red]x" in page.read_text()
+    assert not any(outward in page.read_text() for outward in ("<script", "http:", "https:", "src=", "href="))
+
+
+@pytest.mark.parametrize("page", ["missing/plan.html", "moorage.yaml"])
+def test_a_page_that_cannot_be_written_is_a_clear_error_and_loses_nothing(tmp_path, capsys, page):
+    path = written(tmp_path, {"chat": {"model": TINY}})
+    assert main(["plan", path, "--gpus", "L4", "--html", str(tmp_path / page)]) == 2
+    assert "error[invalid-input]" in capsys.readouterr().err
+    assert TINY in (tmp_path / "moorage.yaml").read_text()
+
+
+def test_an_easy_plan_imports_no_solver():
+    script = f"import sys; from moorage.cli.main import main; main(['plan', '{TINY}', '--gpus', 'L4'])"
+    script += "; sys.exit('highspy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

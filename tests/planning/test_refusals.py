@@ -94,9 +94,7 @@ def test_a_loss_that_cannot_be_survived_is_proved_by_counting():
 
 def test_a_search_that_runs_out_says_so_and_claims_no_proof(monkeypatch):
     monkeypatch.setattr("moorage.planning.packing.solver.MAX_VARIABLES", 1)
-    models = {
-        f"m{number}": model(TINY, share=share) for number, share in enumerate([0.48, 0.39, 0.39, 0.29, 0.19, 0.19])
-    }
+    models = {"a": model(TINY, tp=2, share=0.3), "b": model(TINY, share=0.75)}
     assert codes(planned(models, "2 x H100")) == ["search-limit-reached"]
 
 

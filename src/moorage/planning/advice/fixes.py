@@ -51,7 +51,8 @@ def _fixes(refusal: Refusal, whole: Problem, absent: set[str], effort: Effort, h
         fixes = [Fix(f"{fix.summary}; the other models then still need more room") for fix in alone]
     for ladders in () if isinstance(refusal, NoEngine) else upgrades(refusal, problem):
         fixes += [Fix(remedy.summary) for remedy in _first_of(ladders, problem, hardware_effort, safely=True)]
-    return [*fixes, *_replanned(_first_of(removals(refusal, problem), problem, effort), problem, refusal)]
+    removal = list(_replanned(_first_of(removals(refusal, problem), problem, effort), problem, refusal))
+    return fixes + (removal or [Fix("pass --allow-partial to run what fits")] * (len(refusal.models) > 1))
 
 
 def _patches(refusal: Refusal, problem: Problem, effort: Effort) -> list[Fix]:

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install serve test lint
+
+install: .venv/installed
+
+serve: install
+	$(BIN)/moorage serve examples/quickstart.yaml
+
+test: install
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo 'Moorage needs Python 3.11 or later with venv. On Debian or Ubuntu: sudo apt install python3 python3-venv'; \
+	  echo 'To use another Python: make PYTHON=python3.12'; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[builtin,ray,dev]'
+	@touch $@

@@ -1,0 +1,21 @@
+# Moorage and Ray beside vLLM. This file has never been built.
+#
+#   docker build -f deploy/Dockerfile -t moorage .
+#   docker run --init --gpus all --shm-size 8g -p 8000:8000 -e MOORAGE_API_KEY -e HF_TOKEN \
+#     -v ./moorage.yaml:/etc/moorage/moorage.yaml -v models:/root/.cache/huggingface moorage
+
+ARG VLLM_VERSION=0.33.0
+FROM vllm/vllm-openai:v${VLLM_VERSION}
+
+# An environment of its own, so that Moorage's dependencies and vLLM's cannot conflict.
+COPY pyproject.toml constraints.txt README.md LICENSE /tmp/moorage/
+COPY src /tmp/moorage/src
+RUN uv venv /opt/moorage \
+    && uv pip install --no-cache --python /opt/moorage --constraint /tmp/moorage/constraints.txt \
+        '/tmp/moorage[ray]' 'ray[default]' \
+    && ln -sf /opt/moorage/bin/moorage /opt/moorage/bin/ray /usr/local/bin/ \
+    && rm -r /tmp/moorage
+
+EXPOSE 8000
+ENTRYPOINT ["moorage"]
+CMD ["serve", "/etc/moorage/moorage.yaml", "--host", "0.0.0.0"]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
+CLIENTS = (1, 16)
 TOPICS = ("a lighthouse keeper", "a long sea voyage", "a city under the ice", "a clockmaker", "a desert caravan")
 
 
@@ -36,6 +37,24 @@ def measure(
 ) -> Throughput:
     """Each client streams `requests` greedy chats in turn. `url` ends in /v1. Tokens are as the server counts them."""
     return asyncio.run(_measure(url, model, clients, requests, max_tokens, api_key))
+
+
+def compare(ours: str, theirs: str, model: str, rounds: int, max_tokens: int, key: str | None = None) -> list[float]:
+    """Prints and returns the ratio at each number of clients. Rounds alternate, so other load falls on both alike."""
+    print("clients  Moorage   the other  ratio  in each round")
+    ratios = []
+    for clients in CLIENTS:
+        runs: dict[str, list[Throughput]] = {ours: [], theirs: []}
+        for url in runs:
+            measure(url, model, clients, max_tokens=4, api_key=key)  # Warms up.
+        for number in range(rounds):
+            for url in (theirs, ours) if number % 2 else (ours, theirs):
+                runs[url].append(measure(url, model, clients, max_tokens=max_tokens, api_key=key))
+        first, second = (total(side).tokens_per_second for side in runs.values())
+        each = " ".join(f"{a.tokens_per_second / b.tokens_per_second:.2f}" for a, b in zip(*runs.values(), strict=True))
+        ratios.append(first / second)
+        print(f"{clients:7}  {first:7.1f}  {second:10.1f}  {ratios[-1]:5.2f}  {each}", flush=True)
+    return ratios
 
 
 async def _measure(url: str, model: str, clients: int, requests: int, max_tokens: int, key: str | None) -> Throughput:

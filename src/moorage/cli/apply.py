@@ -2,9 +2,9 @@
 
 import argparse
 
+from moorage.cli.options import config_in
 from moorage.cli.output import add_json_flag, answer, show
 from moorage.cli.status import add_url_flag
-from moorage.spec.config_file import load_config
 from moorage.spec.findings import Verdict
 
 
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     from moorage.app.applying import apply
     from moorage.views.changes import changes_view, outcome_view, preview_view
 
-    config = load_config(args.file)
+    config = config_in(args.file)
     outcome = apply(config, args.url, dry_run=True, allow_restarts=args.allow_restarts)
     if args.dry_run or outcome.verdict is Verdict.FAILS:
         return answer(outcome, lambda: preview_view(outcome), as_json=args.json)

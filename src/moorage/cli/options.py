@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from moorage.spec.cluster import Cluster
 from moorage.spec.cluster_file import describe_cluster, load_cluster
 from moorage.spec.config import Config
 from moorage.spec.config_file import load_config
-from moorage.spec.findings import Code, InputError, error
+from moorage.spec.findings import Code, InputError, Location, error
 
 T = TypeVar("T")
 
@@ -75,7 +76,24 @@ def config_from(args: argparse.Namespace) -> Config:
     if settings:
         message = f"{', '.join(map(_flag, settings))} cannot be used with a file"
         raise InputError(error(Code.INVALID_INPUT, message, f"set {', '.join(settings)} under a model in {files[0]}"))
-    return load_config(files[0])
+    return config_in(files[0])
+
+
+def config_in(file: str) -> Config:
+    try:
+        return load_config(file)
+    except InputError:
+        from moorage.formats.detect import tool_of
+
+        if tool := tool_of(Path(file)):
+            quoted = shlex.quote(file)
+            fixes = (
+                f"convert it: moorage import {quoted} > moorage.yaml",
+                f"judge it as it is: moorage check {quoted}",
+            )
+            message = f"{file} is a file for {tool}, not a moorage.yaml"
+            raise InputError(error(Code.INVALID_INPUT, message, *fixes, location=Location(file))) from None
+        raise
 
 
 def _is_file(target: str) -> bool:

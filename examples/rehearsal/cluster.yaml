@@ -1,0 +1,6 @@
+nodes:
+- name: head
+  gpus: []
+- name: gpu
+  count: 2
+  gpus: 2 x L4

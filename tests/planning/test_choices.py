@@ -56,6 +56,11 @@ def test_only_the_users_own_size_takes_tensor_parallelism_across_nodes_or_kinds_
     ]
 
 
+def test_a_wish_never_takes_tensor_parallelism_across_nodes():
+    result = planned({"chat": model(SMALL, pp=1)}, "L4", "L4")
+    assert (split(result.replicas[0]), codes(result)) == ((1, 1), ["settled-for-less"])
+
+
 def test_spread_shares_a_card_only_when_needed_and_pack_takes_the_fewest():
     models = {
         f"m{number}": model(TINY, share=share) for number, share in enumerate([0.48, 0.39, 0.39, 0.29, 0.19, 0.19])

@@ -37,8 +37,10 @@ def with_fixes(refusals: Sequence[Refusal], problem: Problem) -> list[Finding]:
             names = sorted(failing - set(refusal.models))
             own = [_joined(fix, others, names, problem, efforts[0]) for fix in own]
         for finding in word(refusal, problem):
-            # A rule's own advice is kept for what no patch of ours covers.
-            advice = finding.fixes if isinstance(refusal, NoEngine) or not any(fix.patch for fix in own) else ()
+            # A finding's own advice is kept unless a fix that was tried deals with the same key.
+            key = (finding.location.path or "").rpartition(".")[2]
+            is_covered = not isinstance(refusal, NoEngine) and any(f" {key}" in fix.summary for fix in own)
+            advice = () if is_covered else finding.fixes
             findings.append(replace(finding, fixes=(*(Fix(fix.summary) for fix in advice), *own)))
     return findings
 

@@ -23,8 +23,11 @@ from moorage.spec.findings import Finding, Severity
 class Menu:
     """It has no name, so that models which are sized alike can share one."""
 
-    def __init__(self, model: ModelConfig, shape: ModelShape, pools: tuple[Pool, ...], service: Service) -> None:
+    def __init__(
+        self, model: ModelConfig, shape: ModelShape, pools: tuple[Pool, ...], service: Service, may_be_loose: bool
+    ) -> None:
         self.model, self.shape, self.pools, self.service = model, shape, pools, service
+        self.may_be_loose = may_be_loose
         self.is_complete = True
         self.stages_sized = 0
         self._tiers: list[list[Layout]] = []
@@ -79,7 +82,8 @@ class Menu:
         return [finding for finding in findings if finding.severity is Severity.ERROR]
 
     def _splits(self) -> Iterator[Split]:
-        return splits(self.pools, self.shape.layers, self.model.tensor_parallel_size, self.model.pipeline_parallel_size)
+        sizes = self.model.tensor_parallel_size, self.model.pipeline_parallel_size
+        return splits(self.pools, self.shape.layers, *sizes, self.may_be_loose)
 
     def _layouts(self, split: Split) -> Iterator[Layout]:
         pool, layers, share = (

@@ -29,10 +29,12 @@ class Split(NamedTuple):
     """Ranks in a stage."""
 
 
-def splits(pools: Sequence[Pool], layers: int, tensor: int | None, pipeline: int | None) -> Iterator[Split]:
+def splits(
+    pools: Sequence[Pool], layers: int, tensor: int | None, pipeline: int | None, may_be_loose: bool
+) -> Iterator[Split]:
     """Fewest nodes, then fewest stages, then fewest ranks. Every node of a replica has as many ranks."""
     depths = [pipeline] if pipeline else range(1, min(MAX_STAGES, layers) + 1)
-    for loose, pool in product((False, True) if tensor or pipeline else (False,), pools):
+    for loose, pool in product((False, True) if may_be_loose else (False,), pools):
         in_ram = pool.kinds == [None]
         widest = tensor or (1 if in_ram else MAX_RANKS if loose else pool.most_on_a_node)
         most_nodes = 1 if pool.profile.engine == "builtin" else max(depths) * (widest if loose else 1)
@@ -59,7 +61,7 @@ def mixtures(split: Split, usable: set[Card | None]) -> tuple[list[tuple[Part, .
         is_all &= len(chosen) <= most
         hosts.update({sum(each, ()): alike for each in chosen})
     chosen = _some_selections(sorted(hosts.items(), key=lambda host: [*map(card_order, host[0])]), split.nodes, most)
-    wanted = [parts for parts in chosen if _is_tight(parts, split.width) != split.loose]
+    wanted = [parts for parts in chosen if is_tight(parts, split.width) != split.loose]
     return wanted, is_all and len(chosen) <= most
 
 
@@ -80,6 +82,6 @@ def _selections(stock: list[tuple[Part, int]], count: int) -> Iterator[tuple[Par
             yield from ((*rest, *(thing,) * taken) for rest in _selections(stock[:last], count - taken))
 
 
-def _is_tight(parts: tuple[Part, ...], width: int) -> bool:
+def is_tight(parts: tuple[Part, ...], width: int) -> bool:
     """Whether each tensor-parallel group is inside one node, on equal cards."""
     return all(part[at : at + width] == (part[at],) * width for part in parts for at in range(0, len(part), width))

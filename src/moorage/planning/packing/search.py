@@ -2,22 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from moorage.planning.layouts.layout import Layout, Placement
-from moorage.planning.layouts.menu import Menu
-from moorage.planning.layouts.pools import Pool, pools_for
-from moorage.planning.layouts.wishes import AT_RISK, FLOOR, service_at
+from moorage.planning.layouts.wishes import AT_RISK, FLOOR
 from moorage.planning.packing.bounds import after_worst_losses, outweighs, overflows
-from moorage.planning.packing.heuristic import TASTES, Arrangement, Effort, Need, Packer
+from moorage.planning.packing.heuristic import TASTES, Arrangement, Need, Packer
 from moorage.planning.packing.program import NoPlan
 from moorage.planning.packing.solver import solve
-from moorage.planning.problem import Counts, Problem, Survive
-from moorage.planning.room import Room, empty_room
-from moorage.sizing.shape import ModelShape
-
-_NOT_SIZING = {"replicas", "priority", "aliases", "env", "timeouts", "defaults", "chat_template", "engine_args"}
-
-STEPS_TO_SIZE_A_STAGE = 10
+from moorage.planning.packing.survey import Survey
+from moorage.planning.problem import Counts, Survive
 
 Steps = Mapping[str, int]
 """For each model, a step between the wish and the floor."""
@@ -29,41 +23,10 @@ class Solution:
     steps: Steps
 
 
-class Search:
-    def __init__(self, problem: Problem, effort: Effort | None = None) -> None:
-        self.problem, self.config = problem, problem.config
-        self.effort = Effort() if effort is None else effort
-        self.room: Room = empty_room(problem.config, problem.cluster)
-        self._pools: dict[tuple[str, tuple[str, ...]], tuple[Pool, ...]] = {}
-        self._menus: dict[tuple[ModelShape, str, int], Menu] = {}
-        self._sizings = {
-            name: model.model_dump_json(exclude=_NOT_SIZING) for name, model in self.config.placed_models.items()
-        }
-        self._packers = {name: Packer(taste, self.effort) for name, taste in TASTES.items()}
-        self._alone: dict[Menu, Layout | None] = {}
-        self._options: dict[Menu, list[Layout]] = {}
-        self._decided: dict[tuple[tuple[Need, ...], Survive], Arrangement | NoPlan] = {}
-
-    def packer(self, taste: str = "spread") -> Packer:
-        return self._packers[taste]
-
-    def menu(self, name: str, step: int) -> Menu:
-        model, shape = self.config.models[name], self.problem.shapes[name]
-        if (key := (shape, self._sizings[name], step)) not in self._menus:
-            if (wants := (model.engine, model.gpu)) not in self._pools:
-                self._pools[wants] = pools_for(*wants, self.problem.cluster, self.room)
-            self._menus[key] = Menu(model, shape, self._pools[wants], service_at(step, model, shape))
-        return self._menus[key]
-
-    def alone(self, name: str, step: int) -> Layout | None:
-        """How one replica would be laid out with the whole cluster to itself."""
-        if (menu := self.menu(name, step)) not in self._alone:
-            placement = (
-                None if outweighs([Need(name, menu, 1)], self.room) else self.packer().place(name, menu, self.room)
-            )
-            self.effort.left -= STEPS_TO_SIZE_A_STAGE * menu.stages_sized
-            self._alone[menu] = placement.layout if placement else None
-        return self._alone[menu]
+class Search(Survey):
+    @cached_property
+    def _decided(self) -> dict[tuple[tuple[Need, ...], Survive], Arrangement | NoPlan]:
+        return {}
 
     def any(
         self, counts: Counts, survive: Survive, *, around: Solution | None = None, safely: bool = True
@@ -143,18 +106,6 @@ class Search:
                 return sliced
         return solve(needs, layouts, self.room, survive, self.effort)
 
-    def options(self, menu: Menu) -> list[Layout]:
-        """The layouts worth the solver's time: those within the cards, less any that takes more than another."""
-        if menu not in self._options:
-            kept: list[Layout] = []
-            for layout in menu.layouts:
-                on_cards = all(take <= card.total_bytes for card, take in layout.card_takes.items())
-                if layout.is_within_budget and on_cards and not any(_beats(each, layout) for each in kept):
-                    kept.append(layout)
-            self.effort.left -= STEPS_TO_SIZE_A_STAGE * menu.stages_sized
-            self._options[menu] = kept
-        return self._options[menu]
-
     def needs(self, counts: Counts, steps: Steps) -> list[Need]:
         """Those with the least choice of card first, and then the largest."""
 
@@ -164,14 +115,3 @@ class Search:
             return choice, -alone.total_bytes if alone else 0, name
 
         return [Need(name, self.menu(name, steps[name]), counts[name]) for name in sorted(counts, key=order)]
-
-
-def _beats(narrow: Layout, wide: Layout) -> bool:
-    """Whether `narrow` fits on one of the nodes of `wide`, wherever that is, and takes no more of anything."""
-    return (
-        len(narrow.parts) == 1
-        and narrow.nodes is wide.nodes
-        and narrow.ram_take <= wide.ram_take
-        and all(take <= wide.card_takes.get(card, 0) for card, take in narrow.card_takes.items())
-        and any(all(narrow.cards.count(card) <= part.count(card) for card in narrow.cards) for part in wide.parts)
-    )

@@ -54,13 +54,13 @@ async def test_large_bodies_share_one_budget_and_small_ones_still_get_in(rig, mo
     monkeypatch.setattr(limits, "MAX_HELD_BYTES", MIB)
     [toy] = await rig.start()
     toy.gate.clear()
-    held = rig.in_background(user="x" * (MIB - 200))
+    held = rig.in_background(user="x" * (MIB // 2 - 500))
     await until(lambda: toy.open)
-    assert (await rig.chat(user="x" * (MIB // 2))).code == "server_busy"
+    assert (await rig.chat(user="x" * (MIB // 4))).code == "server_busy"
     small = rig.in_background(user="x" * 1000)
     await until(lambda: toy.open == 2)
     toy.gate.set()
-    assert [(await each).status for each in (held, small, rig.chat(user="x" * (MIB // 2)))] == [200] * 3
+    assert [(await each).status for each in (held, small, rig.chat(user="x" * (MIB // 4)))] == [200] * 3
 
 
 async def test_images_and_a_million_token_ids_are_within_the_limits(rig):

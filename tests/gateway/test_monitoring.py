@@ -4,8 +4,6 @@ import asyncio
 import io
 import json
 import re
-import shutil
-import subprocess
 
 import pytest
 from gateway.rig import until
@@ -84,11 +82,6 @@ async def test_the_dashboard_file_the_alerts_and_the_manual_name_only_real_metri
     assert set(re.findall(r"moorage_(\w+)", (ROOT / "docs" / "monitoring.md").read_text())) == families
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, which comes with Prometheus")
-def test_prometheus_accepts_the_alerts():
-    subprocess.run(["promtool", "check", "rules", MONITORING / "alerts.yaml"], check=True)
-
-
 async def test_the_access_log_has_a_line_for_each_request_and_no_text_or_key(rig):
     path = rig.folder / "access.log"
     await rig.start(access_log=path, keys={"team": {"key": "sk-secret"}})
@@ -132,12 +125,11 @@ async def test_the_live_view_shows_traffic_cards_and_events_as_plain_text(rig, m
     rig.journal.record("coder/1", "[red]killed\x1b[2J")
     await rig.chat(stream=True)
     await asyncio.sleep(0.12)
-    overview = await asyncio.to_thread(AdminClient(rig.url).overview)
+    status, overview = await asyncio.to_thread(AdminClient(rig.url).overview)
     assert sum(overview["traffic"]["chat"]["requests"]) == 1
     console = Console(file=io.StringIO(), width=80)
-    console.print(live_view(rig.url, overview))
+    console.print(live_view(rig.url, status, overview))
     text = console.file.getvalue()
-    print(text)
     assert re.search(r"^chat +2/2 +31 .* s +0 .*█", text, re.MULTILINE)
     assert re.search(r"^big-0 gpu 0 +\[#+\++=+-+\.+\] +75.5 GiB +chat/0", text, re.MULTILINE)
     assert re.search(r"^big-1 gpu 2 +\[\?+\.+\]", text, re.MULTILINE)

@@ -34,11 +34,12 @@ class AdminClient:
         self._port = self._parts.port or (443 if self._parts.scheme == "https" else 80)
 
     def status(self) -> Status:
-        return Status.from_dict(self._ask("GET", "status"))
+        return self._status_in(self._ask("GET", "status"))
 
-    def overview(self) -> dict[str, Any]:
-        """The status as JSON, with traffic and events."""
-        return self._ask("GET", "overview")
+    def overview(self) -> tuple[Status, dict[str, Any]]:
+        """The status, and the JSON that has traffic and events too."""
+        answer = self._ask("GET", "overview")
+        return self._status_in(answer), answer
 
     def dashboard_link(self) -> str:
         """It holds the token, which the server has just accepted."""
@@ -53,6 +54,13 @@ class AdminClient:
     def apply(self, request: dict[str, Any]) -> dict[str, Any]:
         """Waits for the outcome, however long the models take to start."""
         return self._ask("POST", "apply", json.dumps(request), timeout=None)
+
+    def _status_in(self, answer: dict[str, Any]) -> Status:
+        try:
+            return Status.from_dict(answer)
+        except (ValueError, LookupError) as cause:
+            message = f"the server at {self.url} runs a release of Moorage whose status this one cannot read"
+            raise CannotRunError(error(Code.SERVER_UNREACHABLE, message, "use the server's own release")) from cause
 
     def _ask(
         self, method: str, route: str, body: str | None = None, timeout: float | None = TIMEOUT_SECONDS

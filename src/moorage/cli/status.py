@@ -48,7 +48,7 @@ def _watch(client: "AdminClient") -> NoReturn:
     from moorage.views.status_live import live_view
 
     console = Console(markup=False, emoji=False, highlight=False)
-    view = live_view(client.url, client.overview())  # A wrong address or token ends the command here.
+    view = live_view(client.url, *client.overview())  # A wrong address or token ends the command here.
     with Live(console=console, screen=console.is_terminal, auto_refresh=False) as live:
         while True:
             if console.is_terminal:
@@ -57,6 +57,6 @@ def _watch(client: "AdminClient") -> NoReturn:
                 console.print(view, "")
             time.sleep(WATCH_SECONDS)
             try:
-                view = live_view(client.url, client.overview())
+                view = live_view(client.url, *client.overview())
             except CannotRunError as gone:  # It may only be restarting.
                 view = findings_view(gone.findings)

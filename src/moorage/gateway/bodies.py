@@ -18,6 +18,9 @@ from moorage.spec.units import format_duration, format_size
 
 Json = dict[str, Any]
 
+PARSED_VALUE_BYTES = 64
+"""A body is kept parsed as well, which takes its text again and about this much for each value."""
+
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 LENGTH_FIELDS = {"max_tokens", "max_completion_tokens"}
@@ -43,6 +46,8 @@ class BodyReader:
         except TimeoutError:
             message = f"The body did not arrive within {format_duration(limits.BODY_SECONDS)}."
             raise ApiError(408, "body_too_slow", message) from None
+        if len(body) > limits.SMALL_BODY_BYTES:
+            self._charge(exchange, len(body) + PARSED_VALUE_BYTES * min(body.count(b","), limits.MAX_VALUES))
         return body.removeprefix(codecs.BOM_UTF8)
 
     def release(self, exchange: Exchange) -> None:
@@ -61,13 +66,16 @@ class BodyReader:
         return bytes(body)
 
     def _hold(self, exchange: Exchange, piece: bytes) -> bytes:
-        exchange.held_bytes += len(piece)
-        self._held_bytes += len(piece)
-        _check_size(exchange.held_bytes)
+        _check_size(exchange.held_bytes + len(piece))
+        self._charge(exchange, len(piece))
+        return piece
+
+    def _charge(self, exchange: Exchange, size: int) -> None:
+        exchange.held_bytes += size
+        self._held_bytes += size
         # Small requests still get in while large ones have filled the room.
         if self._held_bytes > limits.MAX_HELD_BYTES and exchange.held_bytes > limits.SMALL_BODY_BYTES:
             raise try_later(429, "server_busy", "The server is holding too many large requests.")
-        return piece
 
 
 def parse_object(body: bytes) -> Json:

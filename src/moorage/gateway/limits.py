@@ -4,7 +4,7 @@ from moorage.spec.units import GIB, KIB, MIB
 
 MAX_BODY_BYTES = 64 * MIB
 MAX_HELD_BYTES = 1 * GIB
-"""All the bodies of open requests together."""
+"""All the bodies of open requests together, raw and parsed."""
 SMALL_BODY_BYTES = 64 * KIB
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import aiohttp
 import orjson
 from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
 
 from moorage.gateway.blame import MAX_FAULTS
 from moorage.gateway.bodies import Json
@@ -85,7 +86,7 @@ class Relay:
         except TimeoutError as cause:
             was_frozen = link.heard_at < began - SILENT_SECONDS and self.exchange.attempts < MAX_FAULTS
             raise EngineError("it was lost", blameless=was_frozen) from cause
-        except aiohttp.ClientError as cause:
+        except (aiohttp.ClientError, HttpProcessingError) as cause:
             transport = self.exchange.request.transport
             if transport is None or transport.is_closing():
                 raise ConnectionResetError from cause  # aiohttp raises the same errors for both sides.
@@ -94,7 +95,7 @@ class Relay:
     async def _ask(self, endpoint: Endpoint, link: Link) -> web.StreamResponse:
         fields, stream = self.fields, self._stream
         splice: Splice | None = None
-        if stream and self._recovery and (said := self._recovery.said) and said.head:
+        if stream and self._recovery and (said := self._recovery.said) and (said.head or said.pieces):
             next_step = await take_up(fields, said, self.route.max_model_len, lambda f: self._count(endpoint, f))
             self.tally.resumed += 1
             if isinstance(next_step, bytes):

@@ -123,7 +123,7 @@ class Gateway:
         """Open to anyone, so it names no model."""
         if not self._dispatcher.admitting:
             return shutting_down().response()
-        if self._routes.missing() or not self._routes.models:
+        if self._routes.missing():
             return try_later(503, "not_ready", "Not every model is up. `moorage status` says why.").response()
         return json_response({"status": "ready"})
 

@@ -49,6 +49,7 @@ class Splice:
     def _rewrite_chunk(self, chunk: Json) -> bytes:
         chunk |= self._head
         if isinstance(usage := chunk.get("usage"), dict):
+            self._prompt_tokens = self._prompt_tokens or max(0, (usage.get("prompt_tokens") or 0) - self._tokens)
             chunk["usage"] = self._usage(usage.get("completion_tokens") or 0)
         for choice in choices_of(chunk):
             self._chunks += bool(text_of(choice))

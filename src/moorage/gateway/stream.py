@@ -1,6 +1,7 @@
 """The client's end of a stream, which may outlive several engines."""
 
 import time
+from collections.abc import Awaitable
 
 from aiohttp import StreamReader, web
 
@@ -28,6 +29,7 @@ class Stream:
         self.has_begun = False
         self._exchange, self._tally = exchange, tally
         self._dialect = INFERENCE_PATHS[exchange.request.path]
+        self._writer = exchange.request.writer
         self._last = b""
         self._was_refused = False
 
@@ -42,7 +44,7 @@ class Stream:
             now = link.heard_at = time.monotonic()
             if unfinished or not events.endswith(b"\n\n"):
                 events, unfinished = split_off_unfinished(unfinished + events)
-            if b'"error"' in events or b'"abort"' in events:
+            if events.find(b'"error"') >= 0 or events.find(b'"abort"') >= 0:  # On bytes, `in` is slower.
                 events, failure = cut_at_failure(events)
             if splice:
                 events = splice.rewrite(events)
@@ -58,17 +60,19 @@ class Stream:
         if not self.is_over:
             raise EngineError("its stream stopped short")
 
-    async def send(self, events: bytes) -> None:
-        exchange = self._exchange
-        if not self.has_begun:
-            self.has_begun = True
-            exchange.status, exchange.first_token_seconds = 200, time.monotonic() - exchange.started
-            self._tally.first_token.observe(exchange.first_token_seconds)
-            await self.response.prepare(exchange.request)
+    def send(self, events: bytes) -> Awaitable[None]:
+        """It runs for every token, so it hands over the writer's own coroutine rather than wrap it."""
         # Noted first: once `write` is called the bytes are on their way, even if the wait for room is cut short.
         self.transcript.add(events)
-        exchange.tail, self._last = (self._last, events), events
-        await self.response.write(events)
+        self._exchange.tail, self._last = (self._last, events), events
+        return self._writer.write(events) if self.has_begun else self._begin(events)
+
+    async def _begin(self, events: bytes) -> None:
+        exchange, self.has_begun = self._exchange, True
+        exchange.status, exchange.first_token_seconds = 200, time.monotonic() - exchange.started
+        self._tally.first_token.observe(exchange.first_token_seconds)
+        await self.response.prepare(exchange.request)
+        await self._writer.write(events)
 
     async def fail(self, error: ApiError) -> None:
         self._exchange.error = error.code

@@ -43,7 +43,7 @@ class Transcript:
             self._packed_bytes += len(self._recent)
             if self._packed_bytes > self._limit and self._blocks:
                 self._blocks, self._is_whole = [], False
-            # Chunks differ in little but their token, so a block shrinks some twenty times.
+            # Chunks differ in little but their token, so a block shrinks many times over.
             self._blocks.append(zlib.compress(self._recent, 1))
             self._recent = bytearray()
 

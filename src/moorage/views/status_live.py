@@ -30,9 +30,8 @@ _PARTS = {
 }
 
 
-def live_view(url: str, overview: dict[str, Any]) -> RenderableType:
+def live_view(url: str, status: Status, overview: dict[str, Any]) -> RenderableType:
     """A screen that is too short cuts the end off, so the most urgent comes first."""
-    status = Status.from_dict(overview)
     usage = {name: live["cache_usage"] or 0 for name, live in overview["endpoints"].items()}
     return spaced(
         Text.assemble((status.verdict, "bold"), f"  {url}  ", (time.strftime("%X"), "dim")),

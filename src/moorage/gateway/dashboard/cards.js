@@ -21,11 +21,12 @@ function nodeView(node, placed) {
 function barView(label, size, foreign, placed) {
   const taken = foreign + sum(placed.map(({ rank }) => takenBy(rank)));
   const width = (bytes) => ({ width: `${(100 * bytes) / Math.max(size, taken)}%` });
-  const plain = (kind, title, style) => el("div", { class: kind, title, style }, el("b"), el("div", { class: "parts" }));
+  const plain = (kind, title, style, name) =>
+    el("div", { class: kind, title, style }, el("b", { class: "dim" }, name), el("div", { class: "parts" }));
   return el("div", { class: "card" },
     el("span", {}, label),
     el("div", { class: "bar" },
-      foreign > 0 && plain("foreign", `${gib(foreign)} GiB held by other programs`, width(foreign)),
+      foreign > 0 && plain("foreign", `${gib(foreign)} GiB held by other programs`, width(foreign), "others"),
       placed.map((each) => shareView(each, width(takenBy(each.rank)))),
       !(taken > 0.995 * size) && plain("free", size && `${gib(size - taken)} GiB free`, {})),
     el("span", {}, size ? `${gib(taken)} / ${gib(size)} GiB` : `${gib(taken)} GiB`));
@@ -36,7 +37,7 @@ function shareView({ replica, rank, usage }, width) {
   const overhead = takenBy(rank) - rank.weights_bytes - cache;
   const parts = { weights: rank.weights_bytes, overhead, "in-use": cache * (usage ?? 0), cache: cache * (1 - (usage ?? 0)) };
   const title = `${nameOf(replica)}, ${replica.state}\n${gib(rank.weights_bytes)} GiB weights\n`
-    + `${gib(overhead)} GiB working memory\n${gib(cache)} GiB cache` + (usage == null ? "" : `, ${percent(usage)} in use`);
+    + `${gib(overhead)} GiB overhead\n${gib(cache)} GiB cache` + (usage == null ? "" : `, ${percent(usage)} in use`);
   const isUp = replica.state === "ready" || replica.state === "draining";
   return el("div", { class: isUp ? "share" : "share absent", title, ...tinted(replica.model, width) },
     el("b", {}, nameOf(replica), replica.state !== "ready" && el("span", { class: toneOf(replica.state) }, ` ${replica.state}`)),

@@ -69,7 +69,7 @@ function showReplicas(overview) {
       el("td", { "data-label": "Engine" }, replica.engine ? `${replica.engine} ${replica.engine_version}` : NONE),
       figure("Ongoing", count(live.ongoing)),
       figure("Restarts", count(replica.restarts), replica.restarts ? "warn" : ""),
-      figure("Cache planned", count(replica.kv_cache_tokens)),
+      figure("Cache", count(replica.kv_cache_tokens)),
       figure("Measured", count(replica.measured_kv_cache_tokens)),
       figure("In use", percent(live.cache_usage)));
     return replica.reason ? [row, el("tr", { class: "reason" }, el("td", { colspan: 9 }, replica.reason))] : [row];

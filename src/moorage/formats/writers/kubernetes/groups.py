@@ -1,6 +1,5 @@
 """Replicas gathered into pods. A pod gets whole cards, so replicas that share a card share a pod."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,9 @@ LEADER_ADDRESS = Variable("LWS_LEADER_ADDRESS")
 _WORKER_INDEX = Variable("LWS_WORKER_INDEX")
 _LEADER_PORT = 29501
 
+Door = tuple[str, int]
+"""A model, and which of its replicas in one pod, from 0. Each is a port of the model's Service."""
+
 
 @dataclass(frozen=True)
 class Pod:
@@ -25,8 +27,12 @@ class Pod:
     """For the ranks that live in RAM."""
 
     @property
-    def servers(self) -> list[Launch]:
-        return [each for each in self.launches if not each.headless]
+    def servers(self) -> dict[Door, Launch]:
+        found: dict[Door, Launch] = {}
+        for each in (each for each in self.launches if not each.headless):
+            model = each.replica.model
+            found[model, sum(other == model for other, _ in found)] = each
+        return found
 
 
 @dataclass(frozen=True)
@@ -90,11 +96,6 @@ def why_not(group: PodGroup) -> tuple[str, str] | None:
     apart = "add cards, or fix each model's gpu_memory_utilization so that they do not share"
     if len({nodes_of(replica) for replica in group.replicas if len(nodes_of(replica)) > 1}) > 1:
         return "They share cards and span different nodes, and a pod belongs to one LeaderWorkerSet.", apart
-    for pod in group.pods:
-        for name, count in Counter(each.replica.model for each in pod.launches).items():
-            if count > 1:
-                reason = f"{count} replicas of {name} would share a pod, and a Service reaches one port of a pod."
-                return reason, f"ask for fewer replicas of {name}, with a larger concurrency"
     workers = group.pods[1:]
     if len({pod.card for pod in workers}) > 1:
         reason = "Its workers have unlike cards, and the workers of a LeaderWorkerSet are all alike."

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from moorage.formats.writers.job import Job
-from moorage.formats.writers.kubernetes.groups import Pod, PodGroup, pod_groups, why_not
+from moorage.formats.writers.kubernetes.groups import Door, Pod, PodGroup, pod_groups, why_not
 from moorage.formats.writers.kubernetes.script import script
 from moorage.formats.writers.kubernetes.template import TOKEN_KEY, TOKEN_SECRET, env_secret, pod_spec, start_seconds
 from moorage.formats.writers.launch import LONGEST_WORD_BYTES, PORT, summary, unwritable
@@ -28,6 +28,13 @@ def findings(job: Job) -> Iterator[Finding]:
             models = list(dict.fromkeys(replica.model for replica in group.replicas))
             message = f"{_PLATFORM} cannot run {' and '.join(models)} as planned\n{reason}"
             yield job.about_model(Severity.ERROR, models[0], None, message, advice)
+    for name, last in dict(_doors(groups)).items():
+        if last:
+            message = (
+                f"clients of {name} must spread their requests over ports {PORT} to {PORT + last}\n"
+                "Its replicas share a card and so a pod, and a port of a Service reaches one port of a pod."
+            )
+            yield job.about_model(Severity.NOTE, name, "replicas", message, "ask for one with a larger concurrency")
     yield from unwritable(job)
     yield from unsteerable(job, _PLATFORM)
     yield from fragmentation(job, _PLATFORM, [pod.gpus for group in groups if group.running for pod in group.pods])
@@ -49,11 +56,11 @@ def _too_long(job: Job, group: PodGroup) -> tuple[str, str] | None:
 
 
 def text(job: Job) -> str:
-    ports = labels_for(job.labels.values(), _LONGEST_PORT_NAME)
-    port_names = {model: ports[label] for model, label in job.labels.items()}
+    groups = pod_groups(job)
+    port_names = _port_names(job, groups)
     # Groups that came out the same are replicas of one workload.
     alike: dict[str, list[tuple[PodGroup, list[dict[str, Any]]]]] = {}
-    for group in pod_groups(job):
+    for group in groups:
         specs = [pod_spec(job, pod, port_names) for pod in _leader_and_worker(group)]
         alike.setdefault(repr((len(group.pods), specs)), []).append((group, specs))
 
@@ -65,8 +72,18 @@ def text(job: Job) -> str:
         name = deployments.take(wanted) if len(specs) == 1 else deployments.take(sets.take(f"{wanted}-group"))
         workload = _workload(job, name, group, specs, count=1 + len(others) if group.running else 0)
         documents.append(comment(summary(job, replica) for replica in group.replicas) + yaml_text(workload))
-    documents += [yaml_text(_service(job.labels[model], port_names[model])) for model in sorted(job.labels)]
+    documents += [yaml_text(_service(job, model, port_names)) for model in sorted(job.labels)]
     return "---\n".join([comment(_header(job)), *documents])
+
+
+def _port_names(job: Job, groups: Sequence[PodGroup]) -> dict[Door, str]:
+    wanted = {(model, nth): job.labels[model] + (f" {nth + 1}" if nth else "") for model, nth in _doors(groups)}
+    names = labels_for(wanted.values(), _LONGEST_PORT_NAME)
+    return {door: names[name] for door, name in wanted.items()}
+
+
+def _doors(groups: Sequence[PodGroup]) -> list[Door]:
+    return sorted({door for group in groups for pod in group.pods for door in pod.servers})
 
 
 def _leader_and_worker(group: PodGroup) -> list[Pod]:
@@ -90,7 +107,7 @@ def _header(job: Job) -> Iterator[str]:
 def _workload(job: Job, name: str, group: PodGroup, specs: Sequence[Mapping[str, Any]], count: int) -> dict[str, Any]:
     templates = []
     for pod, spec in zip(group.pods, specs, strict=False):
-        served = {_serves(job.labels[each.replica.model]): "true" for each in pod.servers}
+        served = {_serves(job.labels[model]): "true" for model, _ in pod.servers}
         templates.append({"metadata": {"labels": {_NAME: name, **_OURS, **served}}, "spec": spec})
     if len(templates) > 1:
         pods: dict[str, Any] = {"size": len(group.pods), "restartPolicy": "RecreateGroupOnPodRestart"}
@@ -108,8 +125,13 @@ def _workload(job: Job, name: str, group: PodGroup, specs: Sequence[Mapping[str,
     return _object("apps/v1", "Deployment", name, spec)
 
 
-def _service(label: str, port_name: str) -> dict[str, Any]:
-    ports = [{"name": "http", "port": PORT, "targetPort": port_name}]
+def _service(job: Job, model: str, port_names: Mapping[Door, str]) -> dict[str, Any]:
+    label = job.labels[model]
+    ports = [
+        {"name": f"http-{nth + 1}" if nth else "http", "port": PORT + nth, "targetPort": name}
+        for (owner, nth), name in port_names.items()
+        if owner == model
+    ]
     return _object("v1", "Service", label, {"selector": {_serves(label): "true"}, "ports": ports})
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moorage.formats.writers.job import Job, folders_of
-from moorage.formats.writers.kubernetes.groups import Pod
+from moorage.formats.writers.kubernetes.groups import Door, Pod
 from moorage.formats.writers.kubernetes.script import script
 from moorage.formats.writers.launch import HUB_CACHE, SHARED_MEMORY_GIB, Variable, argument_list, outer_name
 from moorage.formats.writers.yaml_text import Row
@@ -19,10 +19,10 @@ _GPU = "nvidia.com/gpu"
 _PROBE_SECONDS = 10
 
 
-def pod_spec(job: Job, pod: Pod, port_names: Mapping[str, str]) -> dict[str, Any]:
+def pod_spec(job: Job, pod: Pod, port_names: Mapping[Door, str]) -> dict[str, Any]:
     folders = dict.fromkeys(folder for each in pod.launches for folder in folders_of(job.model(each.replica)))
     mounted = {f"folder-{number}": folder for number, folder in enumerate(folders)}
-    ports = [{"name": port_names[each.replica.model], "containerPort": each.port} for each in pod.servers]
+    ports = [{"name": port_names[door], "containerPort": each.port} for door, each in pod.servers.items()]
     container = {
         "name": "vllm",
         "image": job.image,
@@ -89,14 +89,15 @@ def _from_secret(secret: str, key: str, **flags: bool) -> dict[str, Any]:
 
 
 def _probes(job: Job, pod: Pod) -> dict[str, Any]:
-    last = {"httpGet": {"path": "/health", "port": pod.servers[-1].port}}
-    addresses = (f"http://127.0.0.1:{each.port}/health" for each in pod.servers)
+    ports = [each.port for each in pod.servers.values()]
+    last = {"httpGet": {"path": "/health", "port": ports[-1]}}
+    addresses = (f"http://127.0.0.1:{port}/health" for port in ports)
     every = {"exec": {"command": Row(["curl", "-sf", "--fail-early", "--noproxy", "*", *addresses])}}
     timing = {"periodSeconds": _PROBE_SECONDS, "timeoutSeconds": _PROBE_SECONDS}
     return {
         "startupProbe": {**last, **timing, "failureThreshold": math.ceil(start_seconds(job, pod) / _PROBE_SECONDS)},
         "readinessProbe": {**last, **timing},
-        "livenessProbe": {**(every if len(pod.servers) > 1 else last), **timing, "failureThreshold": 6},
+        "livenessProbe": {**(every if len(ports) > 1 else last), **timing, "failureThreshold": 6},
     }
 
 

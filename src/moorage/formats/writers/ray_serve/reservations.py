@@ -94,8 +94,8 @@ def _why_not_selectable(job: Job, wanted: Reservation) -> str | None:
 def _stranded(job: Job, card: Card, wanted: Sequence[Reservation]) -> Iterator[Finding]:
     cards = sum(gpu.card == card for node in job.nodes.values() for gpu in node.gpus)
     running = [each.parts for each in wanted for _ in each.replica.ranks * each.count]
-    sleeping = [[each.parts] * len(each.replica.ranks) for each in wanted if not each.count]
-    if not all(fit_in_any_order([*running, *woken], cards) for woken in sleeping or [[]]):
+    sleeping = {(each.parts,) * len(each.replica.ranks) for each in wanted if not each.count}
+    if not all(fit_in_any_order([*running, *woken], cards) for woken in sleeping or [()]):
         sharing = [each for each in wanted if each.parts < WHOLE]
         shares = ", ".join(f"{each.replica.model} {each.parts / WHOLE:.2f}" for each in sharing)
         message = (
@@ -110,7 +110,10 @@ def fit_in_any_order(requests: Sequence[int], cards: int) -> bool:
     """Ray puts each request on the fullest card that has room. False also where there are too many orders to try."""
     fractions = tuple(sorted(parts for parts in requests if parts < WHOLE))
     left_for_them = cards - (len(requests) - len(fractions))
-    if len(fractions) <= left_for_them:
+    if left_for_them >= len(fractions):
+        return True
+    # A request is turned away only when the others have left every card too full for it.
+    if all(sum(fractions) - parts < left_for_them * (WHOLE - parts + 1) for parts in fractions):
         return True
     pending = [(fractions, (WHOLE,) * left_for_them)]
     seen = set(pending)

@@ -1,0 +1,152 @@
+import re
+
+import pytest
+from formats.writers.cases import ODD_NAMES, ODD_TEMPLATE, SECRET, cases_for, documents, export_of, exported, said
+from formats.writers.kubelet import container, option, process, templates
+from support.planning import LARGE, MODELS, SMALL, TINY, model
+
+# nvidia-smi's figures, which GPU Feature Discovery copies: MiB, and the compute capability.
+LABELS = {"H100": (81559, 9, 0), "H100 NVL": (95830, 9, 0), "A100-80GB": (81920, 8, 0), "A100-40GB": (40960, 8, 0)}
+LABELS |= {"L4": (23034, 8, 9), "A10G": (23028, 8, 6), "T4": (15360, 7, 5), "RTX 5090": (32607, 12, 0)}
+
+
+def workloads(result):
+    return [each for each in documents(result) if each["kind"] != "Service"]
+
+
+def admits(template, mebibytes, major, minor):
+    labels = {"memory": mebibytes, "compute.major": major, "compute.minor": minor}
+    required = template["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    [term] = required["nodeSelectorTerms"]
+    compare = {"Gt": int.__gt__, "Lt": int.__lt__, "In": int.__eq__}
+    return all(
+        compare[rule["operator"]](labels[rule["key"].removeprefix("nvidia.com/gpu.")], int(*rule["values"]))
+        for rule in term["matchExpressions"]
+    )
+
+
+def test_a_replica_over_two_nodes_is_a_group_whose_leader_has_gpus():
+    [group] = workloads(export_of("405b-on-two-nodes", "lws"))
+    leader, worker = templates(group)
+    injected = {"LWS_LEADER_ADDRESS": "the-leader", "LWS_WORKER_INDEX": "1"}
+    leader_argv, worker_argv = process(leader, injected)[0], process(worker, injected)[0]
+
+    assert (group["kind"], group["spec"]["leaderWorkerTemplate"]["size"]) == ("LeaderWorkerSet", 2)
+    assert [container(each)["resources"]["limits"]["nvidia.com/gpu"] for each in (leader, worker)] == [8, 8]
+    assert [option(argv, "--node-rank") for argv in (leader_argv, worker_argv)] == [["0"], ["1"]]
+    assert option(worker_argv, "--master-addr") == ["the-leader"]
+    assert "--headless" in worker_argv and "--headless" not in leader_argv
+    assert "readinessProbe" in container(leader) and "readinessProbe" not in container(worker)
+
+
+def test_like_replicas_are_one_workload_that_never_surges():
+    [deployment] = workloads(export_of("two-replicas-on-eight-gpus", "lws"))
+    assert deployment["spec"]["replicas"] == 2
+    assert deployment["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert container(*templates(deployment))["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    [group] = workloads(export_of("two-groups", "lws"))
+    assert (group["spec"]["replicas"], group["spec"]["leaderWorkerTemplate"]["size"]) == (2, 4)
+
+
+def test_models_that_share_cards_share_a_pod_that_asks_for_each_card_once():
+    [deployment] = workloads(export_of("fractions-with-tensor-parallelism", "lws"))
+    pod = container(*templates(deployment))
+    assert pod["resources"]["limits"] == {"nvidia.com/gpu": 2}
+    assert pod["args"][0].count("CUDA_VISIBLE_DEVICES=0,1 ") == 2
+
+
+@pytest.mark.parametrize("case", cases_for("lws"))
+def test_every_engine_is_reached_by_one_port_of_one_service(case):
+    result = export_of(case, "lws")
+    pods = [template for workload in workloads(result) for template in templates(workload)]
+    reached = 0
+    for service in documents(result, "Service"):
+        chosen = [pod for pod in pods if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()]
+        targets = {port["targetPort"] for port in service["spec"]["ports"]}
+        found = [targets & {port["name"] for port in container(pod)["ports"]} for pod in chosen]
+        assert chosen and all(found)
+        reached += sum(map(len, found))
+    assert reached == sum(len(container(pod).get("ports", ())) for pod in pods)
+
+
+@pytest.mark.parametrize("card", LABELS)
+def test_a_pod_is_admitted_by_nodes_with_its_card_and_by_no_others(card):
+    [pod] = templates(*workloads(exported("lws", {"tiny": TINY}, card)))
+    assert [name for name, labels in LABELS.items() if admits(pod, *labels)] == [card]
+
+
+def test_odd_names_and_values_reach_the_engine_as_written():
+    commands = [
+        process(*templates(each), {"HF_TOKEN": "x"})[0] for each in workloads(export_of("odd-names-apart", "lws"))
+    ]
+    assert sorted(option(argv, "--served-model-name")[0] for argv in commands) == sorted(ODD_NAMES)
+    assert all(option(argv, "--chat-template") == [ODD_TEMPLATE] for argv in commands)
+
+
+def test_names_that_come_to_one_label_stay_apart():
+    names = ["chat", "Chat", "chat!", "kubernetes", "x" * 100 + "a", "x" * 100 + "b", "7b", "big-group"]
+    models = {name: model(TINY, share=0.9) for name in names} | {"big": model(TINY, tp=1, pp=2, share=0.9)}
+    result = exported("lws", models, *["1 x L4"] * 10)
+    # A LeaderWorkerSet makes a Service of its own name.
+    services = [each["metadata"]["name"] for kind in ("Service", "LeaderWorkerSet") for each in documents(result, kind)]
+    assert len(set(services)) == len(models) + 1
+    assert "chat" in services and "kubernetes" not in services
+    assert all(re.fullmatch(r"[a-z]([-a-z0-9]{0,40}[a-z0-9])?", name) for name in services)
+
+
+def test_values_under_env_come_from_a_secret_that_the_header_names():
+    result = export_of("many-settings", "lws")
+    argv, env = process(templates(workloads(result)[0])[0], secrets={"chat-env": {"VLLM_LOGGING_LEVEL": SECRET}})
+    assert env["VLLM_LOGGING_LEVEL"] == SECRET
+    assert "Create the Secret chat-env with the keys VLLM_LOGGING_LEVEL" in result.text
+    assert option(argv, "--served-model-name") == ["chat", "gpt-4o", "default"]
+
+
+def test_a_model_with_min_zero_is_exported_stopped():
+    counts = {
+        each["metadata"]["name"]: each["spec"]["replicas"] for each in workloads(export_of("many-settings", "lws"))
+    }
+    assert counts == {"chat": 2, "rare": 0}
+
+
+def test_a_folder_is_mounted_where_the_command_looks_for_it():
+    folder = str(MODELS / TINY)
+    result = exported("lws", {"tiny": folder}, "L4")
+    [pod] = templates(*workloads(result))
+    assert process(pod)[0][:3] == ["vllm", "serve", folder]
+    assert folder in [mount["mountPath"] for mount in container(pod)["volumeMounts"] if mount.get("readOnly")]
+    assert folder in said(result, "note")
+
+
+@pytest.mark.parametrize(
+    ("models", "nodes", "reason"),
+    [
+        (
+            {"a": model(LARGE, tp=1, pp=3, share=0.7), "b": model(TINY, share=0.2, replicas=2)},
+            ["H100"] * 3,
+            "all alike",
+        ),
+        ({"a": SMALL}, [["RTX 3090", "RTX 3080"]], "unlike cards"),
+        ({"a": model(LARGE, tp=1, pp=3)}, ["H100", "A100-80GB", "H200"], "workers have unlike cards"),
+        ({"a": model(TINY, env={"two words": "x"})}, ["L4"], "no name that a shell can pass on"),
+        ({"a": model(TINY, chat_template="{{ x }}" * 20_000)}, ["L4"], "longer than 128 KiB"),
+    ],
+)
+def test_what_kubernetes_cannot_express_is_refused_with_the_reason(models, nodes, reason):
+    result = exported("lws", models, *nodes)
+    assert (result.verdict, result.text) == ("fails", "")
+    assert reason in said(result, "error")
+
+
+@pytest.mark.parametrize(
+    ("cards", "settings", "warning"),
+    [
+        ("2 x L4", {"nodes": {"node-0": {"exclude_gpus": [0]}}}, "excluded cards"),
+        ("2 x L4", {"nodes": {"node-0": {"env": {"NCCL_DEBUG": SECRET}}}}, "env of node-0 is not exported"),
+        ([{"card": "L4", "used": "20GiB"}, "L4"], {}, "other processes hold memory"),
+    ],
+)
+def test_a_plan_that_relies_on_particular_cards_is_at_risk(cards, settings, warning):
+    result = exported("lws", {"chat": SMALL}, cards, **settings)
+    assert result.verdict == "at-risk" and result.text
+    assert warning in said(result, "warning")

@@ -1,0 +1,189 @@
+"""The one form that every reader fills in: engines, and what each is given to run in."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from moorage.formats.files import Files
+from moorage.formats.words import Word
+from moorage.spec.findings import Finding, Location
+
+Platform = Literal["host", "docker", "compose", "kubernetes"]
+Resources = Mapping[str, float]
+"""Amounts under Ray's names: `GPU`, `CPU`, `memory`, and custom ones."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Something that was not judged."""
+
+    what: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Option:
+    value: Any
+    location: Location
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One vLLM server as it was written."""
+
+    location: Location
+    options: Mapping[str, Option]
+    """Under vLLM's names, with underscores."""
+    env: Mapping[str, Word] = field(default_factory=dict, repr=False)
+    files: Files = field(default_factory=Files)
+    version: str | None = None
+    """The vLLM release, where the deployment says."""
+    usual_version: str | None = None
+    """The release that this tool came with, for when nothing says."""
+    prefix: str = "--"
+    """What the tool writes before an option's name."""
+    terms: Mapping[str, str] = field(default_factory=dict)
+    """The options that the tool has its own name for."""
+    foreground: bool = False
+    """The script that starts it goes no further until it exits."""
+    serving: Mapping[str, Any] = field(default_factory=dict)
+    """What the tool does in front of the engine, under the keys of moorage.yaml."""
+    left_out: tuple[str, ...] = ()
+    """Settings of the tool that mean nothing to Moorage, as `import` lists them."""
+
+    def get(self, option: str, default: Any = None) -> Any:
+        found = self.options.get(option)
+        return default if found is None or found.value is None else found.value
+
+    def variable(self, name: str) -> str | None:
+        return self.env[name].text if name in self.env else None
+
+    def locate(self, name: str) -> Location:
+        """The line of an option or a variable; the engine's own when it was left out."""
+        if name in self.env:
+            return self.env[name].at(name)
+        return self.options[name].location if name in self.options else self.location
+
+    def term(self, option: str) -> str:
+        """An option as this tool's users write it."""
+        usual = self.prefix + (option.replace("_", "-") if self.prefix == "--" else option)
+        return self.terms.get(option, usual)
+
+    @property
+    def names(self) -> list[str]:
+        served = self.get("served_model_name") or self.get("model", "the model")
+        return [str(name) for name in (served if isinstance(served, list) else [served])]
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+@dataclass(frozen=True)
+class RayStart:
+    """A container's part in a Ray cluster."""
+
+    head: bool
+    resources: Resources = field(default_factory=dict)
+    """Those that it declares; Ray detects the rest."""
+
+
+@dataclass(frozen=True)
+class Container:
+    """What some processes can see and use. A bare machine is a container with no limits."""
+
+    platform: Platform
+    name: str
+    location: Location
+    gpus: int | tuple[str, ...] | None = None
+    """How many cards it is given, or which. None is all that its node has."""
+    shm_bytes: int | None = None
+    """None when /dev/shm is the node's own, or has no limit that we can see."""
+    memory_bytes: int | None = None
+    requests: Resources = field(default_factory=dict)
+    """The CPUs and memory that a scheduler must find for it."""
+    places: Mapping[str, Location] = field(default_factory=dict)
+    """The lines that set `gpus`, `shm`, `memory` and `cards`."""
+    on_cpu: bool = False
+    slices_cards: bool = False
+    """Its GPUs are parts of cards, whose size and number we cannot know."""
+    ray: RayStart | None = None
+    engines: tuple[Engine, ...] = ()
+
+    def locate(self, setting: str) -> Location:
+        return self.places.get(setting, self.location)
+
+
+@dataclass(frozen=True)
+class Pod:
+    containers: tuple[Container, ...]
+    cards: tuple[str, ...] = ()
+    """It runs only on these; on any when empty."""
+    hosts: tuple[str, ...] = ()
+    cards_location: Location = field(default_factory=Location)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Pods that Kubernetes starts together, the leader first."""
+
+    name: str
+    pods: tuple[Pod, ...]
+    replicas: int
+    location: Location
+    most_replicas: int = 0
+    """What an autoscaler may raise `replicas` to."""
+    is_ray_cluster: bool = False
+    """Its pods are the nodes that Serve applications run on."""
+
+
+@dataclass(frozen=True)
+class Application:
+    """A deployment of Ray Serve: an actor for each replica, and what it asks Ray for."""
+
+    tool: Literal["serve-llm", "ray-llm", "hand-written"]
+    name: str
+    location: Location
+    engine: Engine | None
+    """None for a deployment that only takes resources, or whose engine is all in its code."""
+    replicas: int
+    actor: Resources | None
+    """None when only the application's code says."""
+    bundles: tuple[Resources, ...] = ()
+    strategy: str = "PACK"
+    places: Mapping[str, Location] = field(default_factory=dict)
+    """The lines that set `replicas`, `actor`, `bundles` and each custom resource."""
+
+    def locate(self, setting: str) -> Location:
+        return self.places.get(setting, self.location)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    machines: tuple[tuple[Container, ...], ...] = ()
+    """What each script or Compose file starts on the machine that it is run on, in order."""
+    workloads: tuple[Workload, ...] = ()
+    applications: tuple[Application, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    """Mistakes that show in the reading."""
+    skipped: tuple[Skipped, ...] = ()
+
+    def containers(self) -> Iterator[Container]:
+        yield from (container for machine in self.machines for container in machine)
+        yield from (container for workload in self.workloads for pod in workload.pods for container in pod.containers)
+
+    def engines(self) -> Iterator[Engine]:
+        yield from (engine for container in self.containers() for engine in container.engines)
+        yield from (application.engine for application in self.applications if application.engine)
+
+    def on_one_machine(self) -> "Deployment":
+        containers = tuple(container for machine in self.machines for container in machine)
+        return replace(self, machines=(containers,) if containers else ())
+
+
+def joined(parts: Iterable[Deployment]) -> Deployment:
+    totals: dict[str, list[Any]] = {each.name: [] for each in fields(Deployment)}
+    for part in parts:
+        for name, total in totals.items():
+            total += getattr(part, name)
+    return Deployment(**{name: tuple(total) for name, total in totals.items()})

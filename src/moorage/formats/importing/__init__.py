@@ -1,0 +1,1 @@
+"""The same deployment as a moorage.yaml."""

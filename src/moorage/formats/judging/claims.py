@@ -1,0 +1,128 @@
+"""What one replica of a Serve deployment asks of Ray, and what is wrong with that on any cluster."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from moorage.formats.form import Application, Resources
+from moorage.formats.judging.server import Server
+from moorage.formats.judging.terms import counted, fault
+from moorage.spec.findings import Code, Finding
+
+PER_WORKER = "VLLM_RAY_PER_WORKER_GPUS"
+WORKER_TAKES_SHARE_SINCE = (0, 2, 3)
+READS_PER_WORKER_SINCE = (0, 7, 2)
+
+
+@dataclass(frozen=True)
+class Group:
+    bundles: tuple[Resources, ...]
+    strategy: str = "PACK"
+
+
+@dataclass(frozen=True)
+class Claim:
+    application: Application
+    server: Server | None
+    groups: tuple[Group, ...]
+    """Asked for in turn. The engine's ranks are in the last."""
+    idle_gpus: float = 0
+    """Held by the replica's actor, and used by no rank."""
+    in_actor: bool = False
+    """The ranks run in the actor's own process, on its cards."""
+
+    @property
+    def gpus(self) -> float:
+        return sum(bundle.get("GPU", 0) for group in self.groups for bundle in group.bundles)
+
+
+def claim_of(application: Application, server: Server | None) -> Claim:
+    bundles, ranks = application.bundles, server.ranks if server else 1
+    in_actor = server is None or server.executor in ("mp", "uni") or (ranks == 1 and server.executor != "ray")
+    # An actor that only the code describes is taken to ask for what its engine needs.
+    actor = application.actor or {"GPU": ranks * (in_actor and server is not None)}
+    idle = actor.get("GPU", 0)
+    if application.tool == "serve-llm":
+        first = {name: actor.get(name, 0) + amount for name, amount in bundles[0].items()} if bundles else {}
+        return Claim(application, server, (Group(({**actor, **first}, *bundles[1:]), application.strategy),), idle)
+    if application.tool == "ray-llm":
+        return Claim(application, server, (Group((actor, *bundles), application.strategy),), idle)
+    if bundles:
+        return Claim(application, server, (Group(bundles, application.strategy),), 0 if in_actor else idle, in_actor)
+    if in_actor:
+        return Claim(application, server, (Group((actor,)),), in_actor=True)
+    return Claim(application, server, (Group((actor,)), Group(({"GPU": 1},) * ranks)), idle)
+
+
+def worker_gpus(application: Application, server: Server) -> float:
+    """What each of vLLM's workers asks for inside its bundle."""
+    release = server.profile.release
+    if release < READS_PER_WORKER_SINCE:
+        return server.share if server.ranks == 1 and release >= WORKER_TAKES_SHARE_SINCE else 1
+    if (written := server.engine.variable(PER_WORKER)) and written.replace(".", "", 1).isdecimal():
+        return float(written)
+    first = next((bundle["GPU"] for bundle in application.bundles if bundle.get("GPU")), 1)
+    return min(first, 1) if application.tool == "serve-llm" else 1
+
+
+def claim_findings(claim: Claim) -> Iterator[Finding]:
+    application, server = claim.application, claim.server
+    if application.tool == "hand-written" and application.bundles and application.actor:
+        yield from _actor_in_bundle(application, application.actor)
+    if server and claim.in_actor:
+        yield from _ranks_in_actor(application, server)
+    elif server and application.bundles:
+        yield from _workers_in_bundles(claim, server)
+
+
+def _actor_in_bundle(application: Application, actor: Resources) -> Iterator[Finding]:
+    for name, amount in actor.items():
+        if amount > (has := application.bundles[0].get(name, 0)):
+            message = f"the actor of {application.name} asks for {amount:g} {name}, and the first bundle has {has:g}\nServe puts the actor in that bundle."
+            advice = f"add {name}: {amount:g} to the first of placement_group_bundles, or take it off ray_actor_options"
+            yield fault(Code.WORKER_EXCEEDS_BUNDLE, application.name, application.locate("bundles"), message, advice)
+
+
+def _ranks_in_actor(application: Application, server: Server) -> Iterator[Finding]:
+    if application.actor is None or (gpus := application.actor.get("GPU", 0)) > server.ranks - 1:
+        return
+    message = (
+        f"{server.name} runs {counted(server.ranks, 'rank')} in an actor that has {counted(gpus, 'GPU')}\n"
+        "Ray shows an actor only the cards that it asked for."
+    )
+    code = Code.TOO_FEW_GPUS if gpus else Code.GPU_NOT_EXPOSED
+    yield fault(
+        code, server.name, application.locate("actor"), message, f"set ray_actor_options.num_gpus to {server.ranks}"
+    )
+
+
+def _workers_in_bundles(claim: Claim, server: Server) -> Iterator[Finding]:
+    application, where = claim.application, claim.application.locate("bundles")
+    amounts = [bundle["GPU"] for bundle in application.bundles if bundle.get("GPU")]
+    worker, old = worker_gpus(application, server), application.tool == "ray-llm"
+    whole = "set num_gpus_per_worker to 1" if old else f"give it {counted(server.ranks, 'bundle')} of GPU: 1"
+    if len(amounts) < server.ranks:
+        message = f"{server.name} has {counted(server.ranks, 'rank')} and {counted(len(amounts), 'bundle')} with a GPU\nvLLM puts one worker in each."
+        yield fault(Code.TOO_FEW_GPUS, server.name, where, message, whole)
+    if amounts and max(amounts) > 1:
+        message = f"a bundle of {server.name} holds {max(amounts):g} GPUs\nvLLM matches each worker to a bundle of at most one, and refuses any other."
+        yield fault(
+            Code.WORKER_EXCEEDS_BUNDLE,
+            server.name,
+            where,
+            message,
+            whole + (", and num_workers to the number of cards" if old else ""),
+        )
+    elif amounts and worker > min(amounts):
+        message = (
+            f"a worker of {server.name} asks for {counted(worker, 'GPU')} inside a bundle of {min(amounts):g}\n"
+            f"vLLM {server.profile.version} chooses that amount itself, and Ray can never grant it."
+        )
+        yield fault(Code.WORKER_EXCEEDS_BUNDLE, server.name, where, message, whole, _to_share(server, min(amounts)))
+
+
+def _to_share(server: Server, fraction: float) -> str:
+    if server.profile.release >= READS_PER_WORKER_SINCE:
+        return f"to share a card, set {PER_WORKER} to {fraction:g} in runtime_env.env_vars"
+    if server.ranks == 1 and server.profile.release >= WORKER_TAKES_SHARE_SINCE:
+        return f"to share a card, set {server.engine.term('gpu_memory_utilization')} to at most {fraction:g}"
+    return "to share a card, let Moorage divide it: moorage import"

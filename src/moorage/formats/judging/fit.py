@@ -1,0 +1,166 @@
+"""The memory of each rank of one server, on the card that it got and beside what is already there."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from moorage.formats.judging.ledger import Slot
+from moorage.formats.judging.server import Server, fits_length_itself
+from moorage.formats.options import is_on
+from moorage.formats.words import require_known
+from moorage.sizing.memory import StageMemory, footprint
+from moorage.sizing.profiles import Profile
+from moorage.sizing.settings import LEAST_UNCHUNKED_STEP, Settings, settings_for
+from moorage.sizing.shape import Layer, ModelShape
+from moorage.spec.cluster import Card
+
+LEAST_FITTED_LENGTH = 256
+DEFAULT_LORA_RANK = 16
+PARTITION = "VLLM_PP_LAYER_PARTITION"
+_MEASURED_WHOLE_CARD = ((0, 2, 5), (0, 3, 1))
+"""From the first of these releases until the second, vLLM took all that was in use on a card for its own."""
+
+
+@dataclass(frozen=True)
+class RankFit:
+    slot: Slot
+    memory: StageMemory
+    budget: int
+    others: int
+    """Held on the card by other processes."""
+    pays_for_others: bool
+    weights: int
+    fixed_cache: int | None
+
+    @property
+    def room(self) -> int:
+        """What the weights, the working memory and the cache must fit in."""
+        if self.fixed_cache is not None:
+            return self.slot.gpu.card.total_bytes - self.others - self.memory.context_bytes
+        return self.budget - self.others * self.pays_for_others
+
+    @property
+    def left(self) -> int:
+        return self.room - self.weights - self.memory.overhead_bytes
+
+    @property
+    def cache(self) -> int:
+        return self.left if self.fixed_cache is None else self.fixed_cache
+
+    @property
+    def need(self) -> int:
+        return self.memory.cache_bytes_for(1)
+
+    @property
+    def spare(self) -> int:
+        """Negative when it does not start. A fixed cache is known exactly, so it needs no margin of its own."""
+        if self.fixed_cache is None:
+            return self.left - self.need
+        return self.left - self.fixed_cache if self.fixed_cache >= self.need else self.fixed_cache - self.need
+
+    @property
+    def is_safe(self) -> bool:
+        return self.spare >= self.memory.margin_bytes
+
+    @property
+    def held(self) -> int:
+        """What it adds to the card once it has started."""
+        inside = self.weights + self.memory.overhead_bytes + max(self.cache, 0)
+        return min(inside, self.room) + self.memory.context_bytes
+
+
+def fits_of(server: Server, shape: ModelShape, slots: Sequence[Slot], others: Sequence[int]) -> list[RankFit]:
+    settings = settings_of(server, shape, slots[0].gpu.card)
+    if fits_length_itself(server.engine):
+        settings = replace(settings, max_model_len=min(settings.max_model_len, LEAST_FITTED_LENGTH))
+    cards = {slot.gpu.card for slot in slots}
+    stages = {
+        card: footprint(shape, server.profile, settings, [card] * settings.pipeline_parallel_size) for card in cards
+    }
+    fits = []
+    for rank, (slot, held) in enumerate(zip(slots, others, strict=True)):
+        card = slot.gpu.card
+        memory = stages[card][rank // settings.tensor_parallel_size]
+        weights = max(memory.weights_bytes - server.offloaded_bytes, 0)
+        pays = pays_for_others(server.profile, card)
+        fits.append(
+            RankFit(
+                slot, memory, int(card.total_bytes * server.share), held, pays, weights, _fixed_cache(server, memory)
+            )
+        )
+    return fits
+
+
+def pays_for_others(profile: Profile, card: Card) -> bool:
+    """In these releases a share is a ceiling for the whole card, not an amount for one engine."""
+    since, until = _MEASURED_WHOLE_CARD
+    return profile.on(card).counts_context or since <= profile.release < until
+
+
+def _fixed_cache(server: Server, memory: StageMemory) -> int | None:
+    blocks = int(server.number("num_gpu_blocks_override", 0) * max(server.number("block_size", 16), 1) / 16)
+    return int(server.number("kv_cache_memory_bytes", 0)) or blocks * memory.cache.block_bytes or None
+
+
+def settings_of(server: Server, shape: ModelShape, card: Card) -> Settings:
+    settings = settings_for(server.model, shape, server.profile, card)
+    profile, chunked = server.profile.on(card), server.engine.get("enable_chunked_prefill")
+    # The second engine ignored the switch until 0.10.
+    obeyed = profile.chunks_prompts_over > 0 or profile.release >= (0, 10, 0)
+    if chunked is not None and obeyed and chunked != settings.chunked_prefill and shape.causal:
+        usual = (
+            max(profile.step_tokens, settings.max_num_seqs)
+            if chunked
+            else max(settings.max_model_len, LEAST_UNCHUNKED_STEP)
+        )
+        settings = replace(
+            settings, chunked_prefill=chunked, max_num_batched_tokens=server.model.max_num_batched_tokens or usual
+        )
+    stages = written_stages(server)
+    if stages and len(stages) == settings.pipeline_parallel_size and sum(stages) == shape.layers:
+        settings = replace(settings, layers_per_stage=stages)
+    return settings
+
+
+def written_stages(server: Server) -> tuple[int, ...] | None:
+    """Empty when the variable is set and is not a list of numbers."""
+    text = server.engine.variable(PARTITION)
+    if not text:
+        return None
+    parts = [part.strip() for part in require_known(text, PARTITION, server.engine.locate(PARTITION)).split(",")]
+    return tuple(map(int, parts)) if all(part.isdecimal() and len(part) < 6 for part in parts) else ()
+
+
+def as_run(server: Server, shape: ModelShape) -> Server:
+    """The server with its model and its release as the rest of its options change them."""
+    engine, profile = server.engine, server.profile
+    if engine.variable("VLLM_USE_V1") == "0" and profile.first_engine_below:
+        profile = replace(profile, first_engine_below=math.inf)
+    if engine.get("enable_lora"):
+        slots, rank = (
+            server.number("max_loras", 1, most=1024),
+            server.number("max_lora_rank", DEFAULT_LORA_RANK, most=1024),
+        )
+        shape = replace(shape, adapter_slots=int(slots), adapter_rank=int(rank))
+    if engine.get("language_model_only") or _takes_no_images(engine.get("limit_mm_per_prompt")):
+        shape = replace(shape, tower=None)
+    if server.copies > 1:
+        shape = replace(shape, stack=tuple(_with_fewer_experts(layer, server.copies) for layer in shape.stack))
+    return replace(server, profile=profile, shape=shape)
+
+
+def _takes_no_images(limits: object) -> bool:
+    if isinstance(limits, str):
+        limits = dict(part.partition("=")[::2] for part in limits.split(","))
+    return (
+        isinstance(limits, dict) and "image" in limits and not is_on(limits["image"]) and not is_on(limits.get("video"))
+    )
+
+
+@lru_cache(maxsize=16)
+def _with_fewer_experts(layer: Layer, copies: int) -> Layer:
+    """Data-parallel copies of a mixture divide its experts among them."""
+    return replace(
+        layer, tensors=tuple(replace(each, experts=math.ceil(each.experts / copies)) for each in layer.tensors)
+    )

@@ -1,0 +1,67 @@
+"""What judging has found so far: which ranks run on which cards, what is wrong, and what cannot be known."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from moorage.formats.form import Container, Engine, Skipped
+from moorage.formats.judging.server import Server
+from moorage.spec.cluster import Card, Cluster, Gpu, Node
+from moorage.spec.findings import Finding
+from moorage.spec.units import GIB
+
+ANY_CARD = Card("GPU", 80 * GIB, None)
+
+
+@dataclass(frozen=True)
+class Slot:
+    node: str
+    gpu: Gpu
+
+    def __str__(self) -> str:
+        return f"card {self.gpu.index}" + ("" if self.gpu.card is ANY_CARD else f" of {self.node}")
+
+
+@dataclass(frozen=True)
+class Berth:
+    """A container on a node, with the cards that it was given."""
+
+    container: Container
+    node: Node
+    gpus: tuple[Gpu, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One copy of a model, with a card for each rank."""
+
+    server: Server
+    slots: tuple[Slot, ...]
+    stays: bool = True
+    """False for one that is gone again before the next starts."""
+
+
+@dataclass
+class Ledger:
+    cluster: Cluster
+    described: bool
+    """Without a description the cluster is an ample stand-in, so that only what fails anywhere is found."""
+    servers: Mapping[int, Server]
+    """By the identity of their engines."""
+    runs: list[Run] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+    def server(self, engine: Engine) -> Server:
+        return self.servers[id(engine)]
+
+    def trial(self) -> "Ledger":
+        return Ledger(self.cluster, self.described, self.servers, [*self.runs], [*self.findings], [*self.skipped])
+
+    def skip(self, what: str, why: str) -> None:
+        self.skipped.append(Skipped(what, why))
+
+
+def ample_cluster() -> Cluster:
+    """Its first node is the largest, so that whatever can share a card does."""
+    gpus = tuple(Gpu(index, ANY_CARD) for index in range(256))
+    return Cluster(tuple(Node(f"node-{index}", gpus[: 32 if index else None]) for index in range(64)))

@@ -1,0 +1,155 @@
+"""Ray Serve's part: replicas ask Ray for their bundles in turn, and their ranks land where those do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from moorage.formats.form import Application
+from moorage.formats.judging.bundles import RayNode, Seat, reserve, take
+from moorage.formats.judging.claims import Claim, Group, claim_findings, claim_of
+from moorage.formats.judging.ledger import Berth, Ledger, Run, Slot
+from moorage.formats.judging.ray_cluster import CARD_RESOURCE, ray_nodes, resources_of, whole_nodes, why_pending
+from moorage.formats.judging.terms import counted, fault
+from moorage.spec.findings import Code, Finding, Severity
+
+
+@dataclass
+class _Outcome:
+    seated: list[tuple[Claim, list[Seat]]] = field(default_factory=list)
+    pending: list[tuple[Claim, Group, list[RayNode]]] = field(default_factory=list)
+
+
+def seat_applications(ledger: Ledger, applications: Sequence[Application], pods: Sequence[Berth]) -> None:
+    """`pods` are Ray's nodes under KubeRay. Without any, Ray runs on every node of the cluster."""
+    claims = [claim_of(each, ledger.server(each.engine) if each.engine else None) for each in applications]
+    berths, asked = pods or whole_nodes(ledger), resources_of(claims)
+    empty = ray_nodes(ledger, berths, asked)
+    for name in sorted(asked - {"CPU", "GPU", "memory"}):
+        if not (pods or name.startswith(CARD_RESOURCE)) and any(each.node.resources is None for each in berths):
+            ledger.skip(f"the Ray resource {name}", "list each node's `resources` in a cluster file to have it checked")
+    running = [claim for claim in claims if claim.application.replicas]
+    # One that scales to nothing has only to be able to start by itself.
+    for together in (running, *([claim] for claim in claims if not claim.application.replicas)):
+        outcome = _schedule(empty, together)
+        if ledger.described or pods:
+            ledger.findings += _pending_findings(outcome, empty, together)
+        for claim in together:
+            ledger.findings += claim_findings(claim)
+            ledger.findings += _reserved_twice(claim, stuck=bool(outcome.pending))
+            ledger.findings += _driver(claim, empty, berths)
+        for claim, seats in outcome.seated:
+            _start(
+                ledger,
+                claim,
+                [
+                    Slot(berths[seat.node].node.name, berths[seat.node].gpus[card])
+                    for seat in seats
+                    for card in seat.cards
+                ],
+            )
+
+
+def _schedule(nodes: list[RayNode], claims: Sequence[Claim]) -> _Outcome:
+    outcome = _Outcome()
+    for claim in claims:
+        for _ in range(max(claim.application.replicas, 1)):
+            after, seats = nodes, list[Seat]()
+            for group in claim.groups:
+                if (found := reserve(after, group.bundles, group.strategy)) is None:
+                    outcome.pending.append((claim, group, after))
+                    break
+                after, seats = found
+            else:
+                nodes = after
+                outcome.seated.append((claim, seats))
+                continue
+            break
+    return outcome
+
+
+def _pending_findings(outcome: _Outcome, empty: list[RayNode], claims: Sequence[Claim]) -> Iterator[Finding]:
+    if not outcome.pending or (
+        any(claim.idle_gpus for claim in claims) and not _schedule(empty, [_frugal(each) for each in claims]).pending
+    ):
+        return
+    by_luck = not _schedule(empty, sorted(claims, key=lambda claim: -claim.gpus)).pending
+    for claim, group, nodes in outcome.pending:
+        finding = why_pending(claim, group, nodes, empty, claims)
+        luck = " It all fits if the larger replicas happen to start first."
+        yield replace(finding, severity=Severity.WARNING, message=finding.message + luck) if by_luck else finding
+
+
+def _frugal(claim: Claim) -> Claim:
+    """The same with no GPU on the actor."""
+    application = replace(claim.application, actor={**(claim.application.actor or {}), "GPU": 0})
+    return claim_of(application, claim.server) if claim.idle_gpus else claim
+
+
+def _reserved_twice(claim: Claim, stuck: bool) -> Iterator[Finding]:
+    application, server = claim.application, claim.server
+    if not (claim.idle_gpus and server):
+        return
+    first = claim.groups[0].bundles[0].get("GPU", 0)
+    fixes = ["set ray_actor_options.num_gpus to 0"]
+    if application.tool == "serve-llm":
+        how, stuck = f"Serve adds that to the engine's first bundle, which becomes {first:g}.", stuck or first > 1
+        fixes = ["remove ray_actor_options.num_gpus; to use part of a card, set placement_group_config.bundles"]
+    elif application.tool == "hand-written" and application.bundles:
+        how, stuck = (
+            "That comes out of the first bundle, where one of vLLM's workers then waits for the same card.",
+            True,
+        )
+    else:
+        how = f"vLLM's workers ask Ray for {claim.gpus - claim.idle_gpus:g} more, so a replica takes {claim.gpus:g}."
+        fixes += ["or keep the cards on the actor, and set distributed_executor_backend to mp"] * (
+            application.tool == "hand-written"
+        )
+    message = (
+        f"{server.name} reserves its GPUs twice\nThe replica's actor holds {counted(claim.idle_gpus, 'GPU')}. {how}"
+    )
+    yield fault(Code.GPUS_RESERVED_TWICE, server.name, application.locate("actor"), message, *fixes, certain=stuck)
+
+
+def _driver(claim: Claim, empty: Sequence[RayNode], berths: Sequence[Berth]) -> Iterator[Finding]:
+    """An actor that asks for no card, and is in no group with its workers, can be put on any node."""
+    application, actor = claim.application, claim.groups[0].bundles[0]
+    if len(claim.groups) == 1 or application.actor is None:
+        return
+    possible = [(node, berth) for node, berth in zip(empty, berths, strict=True) if take(node, actor)]
+    if bare := [berth for node, berth in possible if not node.cards]:
+        certain = len(bare) == len(possible)
+        message = (
+            f"the actor of {application.name} {'lands' if certain else 'may land'} on a node that has no GPU\n"
+            "vLLM needs a card where its own process runs, however many the other nodes have."
+        )
+        fixes = "start the nodes without GPUs with --num-cpus=0", "or ask for more num_cpus than those nodes have"
+        yield fault(
+            Code.DRIVER_WITHOUT_GPU, application.name, application.locate("CPU"), message, *fixes, certain=certain
+        )
+
+
+def _start(ledger: Ledger, claim: Claim, slots: list[Slot]) -> None:
+    server = claim.server
+    if server is None or len(slots) < server.ranks:
+        return
+    slots = (
+        slots[: server.ranks]
+        if claim.in_actor
+        else slots[-server.ranks :]
+        if claim.idle_gpus
+        else slots[: server.ranks]
+    )
+    if len(set(slots)) == len(slots):
+        ledger.runs.append(Run(server, tuple(slots), stays=bool(claim.application.replicas)))
+        return
+    shared = next(slot for slot in slots if slots.count(slot) > 1)
+    message = (
+        f"{slots.count(shared)} ranks of {server.name} land on {shared}\n"
+        "Ray puts a fraction on the fullest card that has room for it, and NCCL needs a card for each rank."
+    )
+    fixes = (
+        "ask for a whole GPU for each rank",
+        "to share cards between models, let Moorage place the ranks: moorage import",
+    )
+    ledger.findings.append(
+        fault(Code.RANKS_SHARE_GPU, server.name, claim.application.locate("bundles"), message, *fixes)
+    )

@@ -1,0 +1,142 @@
+"""An engine's options, understood: a model's config as Moorage has it, and what vLLM offers beyond that."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from moorage.formats.form import Engine
+from moorage.formats.options import is_on
+from moorage.formats.readers.openllm import EVEN_GPUS, even
+from moorage.formats.sources import DEFAULT_MODEL
+from moorage.formats.words import EVERY_GPU, require_known
+from moorage.sizing.profiles import Profile
+from moorage.sizing.shape import ModelShape
+from moorage.spec.config import ModelConfig
+from moorage.spec.document import Document
+from moorage.spec.findings import Code, InputError, error
+from moorage.spec.schema import validate
+from moorage.spec.units import GIB
+
+SAME_NAME = (
+    *("model", "revision", "trust_remote_code", "hf_overrides", "runner", "dtype", "quantization", "kv_cache_dtype"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel", "gpu_memory_utilization"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
+)
+_POOLING_TASKS = ("embed", "embedding", "classify", "score", "reward")
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+@dataclass(frozen=True)
+class Server:
+    engine: Engine
+    model: ModelConfig
+    profile: Profile
+    shape: ModelShape | None = None
+    """None when the model cannot be sized; its cards can still be counted."""
+
+    @property
+    def name(self) -> str:
+        return self.engine.name
+
+    @property
+    def ranks(self) -> int:
+        """Of one copy of the model."""
+        return (self.model.tensor_parallel_size or 1) * (self.model.pipeline_parallel_size or 1)
+
+    @property
+    def copies(self) -> int:
+        return max(int(self.number("data_parallel_size", 1, most=1024)), 1)
+
+    @property
+    def nodes(self) -> int:
+        return max(int(self.number("nnodes", 1, most=1024)), 1)
+
+    @property
+    def follows(self) -> bool:
+        """It holds some ranks of a server that another command leads."""
+        later = self.number("node_rank", 0) or self.number("data_parallel_start_rank", 0)
+        return bool(later or self.engine.get("headless"))
+
+    @property
+    def executor(self) -> str | None:
+        return "ray" if self.engine.get("worker_use_ray") else self.engine.get("distributed_executor_backend")
+
+    @property
+    def share(self) -> float:
+        return self.model.gpu_memory_utilization or self.profile.gpu_memory_utilization
+
+    @property
+    def takes_every_gpu(self) -> bool:
+        return self.engine.get("tensor_parallel_size") in (EVERY_GPU, EVEN_GPUS)
+
+    @property
+    def on_cpu(self) -> bool:
+        device = self.engine.get("device") or self.engine.variable("VLLM_TARGET_DEVICE")
+        return device == "cpu" or "VLLM_CPU_KVCACHE_SPACE" in self.engine.env
+
+    @property
+    def offloaded_bytes(self) -> int:
+        return int(self.number("cpu_offload_gb", 0) * GIB)
+
+    def number(self, option: str, default: float, most: float = 2**60) -> float:
+        """An option that Moorage's own config lacks. Suffixes are vLLM's: `8G` is binary, and `8g` decimal."""
+        term, where = self.engine.term(option), self.engine.locate(option)
+        text = require_known(str(self.engine.get(option, default)), term, where)
+        match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?)([kmgtKMGT]?)", text)
+        value = float(match[1]) * _SCALES[match[2]] if match else math.inf
+        if value > most:
+            raise InputError(error(Code.INVALID_INPUT, f"{term}: expected a number from 0 to {most:,}", location=where))
+        return value
+
+    def seeing(self, cards: int) -> "Server":
+        """For a command that counts its cards and uses them all."""
+        ranks = even(cards) if self.engine.get("tensor_parallel_size") == EVEN_GPUS else max(cards, 1)
+        return self.changed(tensor_parallel_size=ranks) if self.takes_every_gpu else self
+
+    def changed(self, **settings: Any) -> "Server":
+        return replace(self, model=self.model.model_copy(update=settings))
+
+
+def model_keys(engine: Engine) -> dict[str, Any]:
+    """The options that moorage.yaml has too, with vLLM's older and looser ways of saying them resolved."""
+    keys = {name: value for name in SAME_NAME if (value := engine.get(name)) is not None}
+    keys.setdefault("model", DEFAULT_MODEL)
+    if rope := {name: value for name in ("rope_scaling", "rope_theta") if (value := engine.get(name))}:
+        rope = {name: float(value) if re.fullmatch(r"[0-9.]+", str(value)) else value for name, value in rope.items()}
+        keys["hf_overrides"] = rope | (keys["hf_overrides"] if isinstance(keys.get("hf_overrides"), dict) else {})
+    if engine.get("task") in _POOLING_TASKS or engine.get("convert") in _POOLING_TASKS:
+        keys["runner"] = "pooling"
+    if engine.get("load_format") == "bitsandbytes":
+        keys.setdefault("quantization", "bitsandbytes")
+    if not is_on(keys.get("quantization")):
+        keys.pop("quantization", None)
+    if fits_length_itself(engine):
+        del keys["max_model_len"]
+    if keys.get("tensor_parallel_size") in (EVERY_GPU, EVEN_GPUS):
+        del keys["tensor_parallel_size"]
+    return keys
+
+
+def fits_length_itself(engine: Engine) -> bool:
+    return str(engine.get("max_model_len")).lower() in ("-1", "auto")
+
+
+def model_config(engine: Engine, keys: Mapping[str, Any]) -> ModelConfig:
+    """Raises `InputError` in the tool's own terms."""
+    for name, value in keys.items():
+        require_known(value if isinstance(value, str) else "", _label(engine, name), engine.locate(name))
+    try:
+        return validate(ModelConfig, Document(dict(keys)))
+    except InputError as invalid:
+        findings = []
+        for finding in invalid.findings:
+            name = re.split(r"[.\[]", finding.location.path or "model")[0]
+            message = f"{_label(engine, name)}: {finding.message.partition(': ')[2] or finding.message}"
+            findings.append(replace(finding, message=message, location=engine.locate(name)))
+        raise InputError(*findings) from None
+
+
+def _label(engine: Engine, name: str) -> str:
+    return "the model" if name == "model" else engine.term(name)

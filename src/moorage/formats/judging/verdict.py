@@ -1,0 +1,82 @@
+"""The whole judgement: seat every engine as its tool would, then apply the planner's rules and arithmetic."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from moorage.formats.form import Deployment, Skipped
+from moorage.formats.judging.ledger import ANY_CARD, Ledger, ample_cluster
+from moorage.formats.judging.machines import seat_machine
+from moorage.formats.judging.memory import memory_findings
+from moorage.formats.judging.pods import seat_workloads
+from moorage.formats.judging.serve import seat_applications
+from moorage.formats.judging.server import Server
+from moorage.formats.judging.settings import settings_findings, splits_further, unmodelled
+from moorage.formats.options import doubts_about
+from moorage.formats.words import spelled
+from moorage.spec.cluster import Card, Cluster
+from moorage.spec.findings import Finding, Fix, Report, Severity
+
+
+@dataclass(frozen=True)
+class Check(Report):
+    """The verdict covers only what was judged; `skipped` is the rest."""
+
+    skipped: tuple[Skipped, ...] = ()
+
+
+def judge(deployment: Deployment, servers: Mapping[int, Server], cluster: Cluster | None) -> Check:
+    """`servers` has an entry for the identity of each engine."""
+    ledger = Ledger(
+        cluster or ample_cluster(), cluster is not None, servers, [], [*deployment.findings], [*deployment.skipped]
+    )
+    if cluster is None:
+        ledger.skip(
+            "GPU memory, the cards' features, and whether there are enough cards",
+            "no hardware was given; pass --gpus or --cluster",
+        )
+    for machine in deployment.machines:
+        seat_machine(ledger, machine)
+    ray_pods = seat_workloads(ledger, deployment.workloads)
+    if deployment.applications:
+        seat_applications(ledger, deployment.applications, ray_pods)
+    refused = {key for key, server in servers.items() if _judge_settings(ledger, server)}
+    runs = [
+        replace(run, server=replace(run.server, shape=None)) if id(run.server.engine) in refused else run
+        for run in ledger.runs
+    ]
+    ledger.findings += memory_findings(runs)
+    skipped = (Skipped(spelled(each.what), spelled(each.why)) for each in ledger.skipped)
+    return Check(_once_each(ledger.findings), tuple(dict.fromkeys(skipped)))
+
+
+def _judge_settings(ledger: Ledger, server: Server) -> bool:
+    """Whether its memory is beside the point, or beyond us."""
+    runs = [run for run in ledger.runs if run.server.engine is server.engine]
+    if server.follows and not runs:
+        return True
+    for doubt in (*doubts_about(server.engine), *unmodelled(server)):
+        (ledger.skipped if isinstance(doubt, Skipped) else ledger.findings).append(doubt)  # type: ignore[arg-type]
+    cards = [slot.gpu.card for run in runs for slot in run.slots] or [_likeliest_card(ledger.cluster)]
+    found = list(settings_findings(runs[0].server if runs else server, cards))
+    ledger.findings += found
+    if splits_further(server):
+        ledger.skip(f"{server.name}: its memory", "Moorage does not model context parallelism")
+    return splits_further(server) or any(each.code.endswith("not-divisible") for each in found)
+
+
+def _likeliest_card(cluster: Cluster) -> Card:
+    """For an engine that got no cards: the one that would give it least trouble."""
+    cards = {gpu.card for node in cluster.nodes for gpu in node.gpus}
+    return max(cards, key=lambda card: (card.compute_capability or 99, card.total_bytes), default=ANY_CARD)
+
+
+def _once_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Replicas repeat their findings, and the worst of each stands for the rest."""
+    kept: dict[object, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: list(Severity).index(finding.severity)):
+        fixes = tuple(Fix(spelled(fix.summary)) for fix in finding.fixes)
+        shown = replace(
+            finding, message=spelled(finding.message), model=finding.model and spelled(finding.model), fixes=fixes
+        )
+        kept.setdefault((finding.code, finding.model, finding.location), shown)
+    return tuple(kept.values())

@@ -1,0 +1,160 @@
+"""vLLM's options, read from flags or from a mapping into one spelling."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from moorage.formats.form import Engine, Option, Skipped
+from moorage.formats.tree import Tree
+from moorage.formats.words import Word, gaps_in, spelled, without_variables
+from moorage.spec.document import MAX_DEPTH, plain_key
+from moorage.spec.findings import Code, Finding, Fix, Location, Severity
+
+SIZING_OPTIONS = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"),
+    *("gpu_memory_utilization", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"),
+    *("dtype", "quantization", "kv_cache_dtype", "enforce_eager", "enable_expert_parallel", "trust_remote_code"),
+    *("cpu_offload_gb", "swap_space", "served_model_name", "enable_chunked_prefill"),
+)
+_OTHER_NAMES = {
+    "tp": "tensor_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "dp": "data_parallel_size",
+    "q": "quantization",
+    "ep": "enable_expert_parallel",
+    "n": "nnodes",
+    "r": "node_rank",
+    "dpl": "data_parallel_size_local",
+    "dcp": "decode_context_parallel_size",
+    "pcp": "prefill_context_parallel_size",
+    "sc": "speculative_config",
+    "cc": "compilation_config",
+    "o": "compilation_config",
+    "ac": "attention_config",
+    "dpr": "data_parallel_start_rank",
+    "dpa": "data_parallel_address",
+    "dpp": "data_parallel_rpc_port",
+    "dpb": "data_parallel_backend",
+    "dpn": "data_parallel_rank",
+    "device_memory_utilization": "gpu_memory_utilization",
+}
+_SWITCH = re.compile(r"(enable|disable|no|enforce|trust|skip|use)_.*|headless|.*_use_ray|async_scheduling|.*_only")
+_TAKES_MANY = ("served_model_name", "lora_modules", "api_key", "cudagraph_capture_sizes", "cuda_graph_sizes")
+_FLAG = re.compile(r"--?[A-Za-z]")
+STRAY = ""
+"""Among the options, the words that no flag took."""
+
+
+def options_in(arguments: Sequence[Word]) -> dict[str, Option]:
+    """The last of a repeated flag wins, as it does in vLLM."""
+    options: dict[str, Option] = {}
+    strays: list[Word] = []
+    for flag, values in _flags(arguments):
+        if flag is None:
+            strays += values
+            continue
+        name, fields = _name_of(flag)
+        switch = bool(_SWITCH.fullmatch(name)) and not fields
+        worded = bool(values) and values[0].text.lower() in ("true", "false", "0", "1")
+        taken = values if name in _TAKES_MANY else values[: worded if switch else 1]
+        strays += values[len(taken) :]
+        value = [_value(each.text) for each in taken] if len(taken) > 1 else _value(taken[0].text) if taken else True
+        if switch:
+            name, value = name.removeprefix("no_"), is_on(value) != name.startswith("no_")
+        before = options[name].value if name in options else None
+        options[name] = Option(_nested(before, fields, value), flag.at(flag.text))
+    # An unset variable is no word at all, unless nothing else can be the model.
+    named = [word for word in strays if without_variables(word.text).strip()] or strays[: "model" not in options]
+    if named and ("model" not in options or named[0] is arguments[0]):
+        options["model"] = Option(named[0].text, named[0].at())
+        strays.remove(named[0])
+    return options | ({STRAY: Option([word.text for word in strays], strays[0].at())} if strays else {})
+
+
+def _flags(arguments: Sequence[Word]) -> Iterator[tuple[Word | None, list[Word]]]:
+    flag: Word | None = None
+    values: list[Word] = []
+    for word in arguments:
+        if _FLAG.match(word.text):
+            yield flag, values
+            name, sign, value = word.text.partition("=")
+            flag, values = word.saying(name), [word.saying(value)] if sign else []
+        else:
+            values.append(word)
+    yield flag, values
+
+
+def _name_of(flag: Word) -> tuple[str, list[str]]:
+    if level := re.fullmatch(r"-O(\d)", flag.text):
+        return f"O{level[1]}", []
+    name, *fields = flag.text.lstrip("-").split(".")[:MAX_DEPTH]
+    return option_name(name), fields
+
+
+def option_name(written: str) -> str:
+    """vLLM also takes any unambiguous beginning of an option for the option."""
+    name = plain_key(written)
+    begun = [option for option in SIZING_OPTIONS if option.startswith(name)]
+    return _OTHER_NAMES.get(name) or (begun[0] if len(begun) == 1 and len(name) > 4 else name)
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text) if text.lstrip()[:1] in "{[" and text.count("{") + text.count("[") < 256 else text
+    except ValueError:
+        return text
+
+
+def _nested(before: Any, fields: list[str], value: Any) -> Any:
+    if not fields:
+        return value
+    mapping = before if isinstance(before, dict) else {}
+    leaf = (
+        json.loads(value)
+        if isinstance(value, str) and re.fullmatch(r"true|false|0|[1-9]\d{0,17}(\.\d+)?", value)
+        else value
+    )
+    return mapping | {fields[0]: _nested(mapping.get(fields[0]), fields[1:], leaf)}
+
+
+def is_on(value: object) -> bool:
+    return str(value).strip().lower() not in ("false", "0", "no", "off", "none", "")
+
+
+def options_of(section: Tree) -> dict[str, Option]:
+    """Options that are written as a mapping: a config file, or another tool's `engine_kwargs`."""
+    options = {}
+    for key, value in section.items():
+        name = option_name(key.lstrip("-"))
+        if _SWITCH.fullmatch(name):
+            options[name.removeprefix("no_")] = Option(
+                is_on(value.data) != name.startswith("no_") if value else None, value.location
+            )
+        else:
+            options[name] = Option(_value(value.data) if isinstance(value.data, str) else value.data, value.location)
+    return options
+
+
+def doubts_about(engine: Engine) -> Iterator[Finding | Skipped]:
+    """Words that vLLM would refuse, and that would otherwise be judged as if they were not there."""
+    for name, option in engine.options.items():
+        if name not in SIZING_OPTIONS and (meant := _near_miss(name)):
+            message = f"vLLM has no option {option.location.path or name}"
+            yield _warning(Code.UNKNOWN_KEY, message, f"did you mean {engine.term(meant)}?", engine, option.location)
+    for text in engine.get(STRAY, []):
+        if gaps_in(text):
+            yield Skipped(f"{engine.name}: any options in {spelled(text)}", "it has no value here")
+        elif text.strip():
+            message = "a word of the command belongs to no option\nvLLM stops at a word that it does not know."
+            advice = "remove it, or quote the value that it is part of"
+            yield _warning(Code.INVALID_INPUT, message, advice, engine, engine.locate(STRAY))
+
+
+def _near_miss(name: str) -> str | None:
+    return next(iter(difflib.get_close_matches(name, SIZING_OPTIONS, n=1, cutoff=0.89)), None)
+
+
+def _warning(code: Code, message: str, advice: str, engine: Engine, location: Location) -> Finding:
+    return Finding(code, Severity.WARNING, message, engine.name, location, (Fix(advice),))

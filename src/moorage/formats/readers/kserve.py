@@ -1,0 +1,130 @@
+"""KServe's InferenceService and LLMInferenceService."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from moorage.formats.files import Files
+from moorage.formats.form import Container, Engine, Option, Pod, Workload
+from moorage.formats.options import options_in
+from moorage.formats.readers import pods
+from moorage.formats.readers.pods import Context
+from moorage.formats.readers.processes import tagged_release
+from moorage.formats.shell.walk import commands_in
+from moorage.formats.tree import Tree
+from moorage.formats.words import EVERY_GPU, Word
+
+KINDS = ("InferenceService", "LLMInferenceService")
+MODEL_FOLDER = "/mnt/models"
+MAX_WORKERS = 255
+_OWN_NAMES = {
+    "model_id": "model",
+    "model_dir": "model",
+    "model_name": "served_model_name",
+    "max_length": "max_model_len",
+}
+_OWN_NAMES |= {"model_revision": "revision"}
+_OWN_OPTIONS = ("backend", "http_port", "return_probabilities", "return_token_ids")
+
+
+def read(document: Tree, context: Context, runtimes: Mapping[str, Tree]) -> Workload | None:
+    name, spec = document["metadata"]["name"], document["spec"]
+    if document["kind"].text == "LLMInferenceService":
+        return _llm_service(name, spec, context)
+    predictor = spec["predictor"]
+    written, runtime = predictor["model"], runtimes.get(predictor["model"]["runtime"].text)
+    leader = pods.read_pod(predictor, context)
+    if written:
+        leader = replace(leader, containers=(_predictor(written, predictor, runtime, context),))
+        leader = leader if runtime else pods.with_own_shm(leader)
+    workers = predictor["workerSpec"]
+    sizes = {
+        "tensor_parallel_size": workers["tensorParallelSize"],
+        "pipeline_parallel_size": workers["pipelineParallelSize"],
+    }
+    stored = written["storageUri"] or next(
+        (each["value"] for one in predictor["containers"] for each in one["env"] if each["name"].text == "STORAGE_URI"),
+        written["storageUri"],
+    )
+    group = _group(leader, name, stored, sizes, spans=bool(workers), cards_each=_cards(workers))
+    least = predictor["minReplicas"]
+    return Workload(name.text, group, least.count(1), (least or name).location, predictor["maxReplicas"].count(0))
+
+
+def _predictor(written: Tree, predictor: Tree, runtime: Tree | None, context: Context) -> Container:
+    """The runtime's container, with the service's arguments after its own and its resources in their place."""
+    container = replace(pods.limits_of(written, predictor), name="kserve-container")
+    env = pods.environment_of(written, context)
+    arguments, image = pods.words_of(written["args"], env), written["image"].text
+    for base in list(runtime["spec"]["containers"])[:1] if runtime else ():
+        limits, env = pods.limits_of(base, (runtime or base)["spec"]), pods.environment_of(base, context) | env
+        container = replace(
+            container if written["resources"] else limits,
+            shm_bytes=limits.shm_bytes if "shm" not in container.places else container.shm_bytes,
+        )
+        arguments, image = [*pods.words_of(base["args"], env), *arguments], image or base["image"].text
+    kind = f"{written['modelFormat']['name'].text} {written['runtime'].text}".lower()
+    options = {_OWN_NAMES.get(key, key): option for key, option in options_in(arguments).items()}
+    if not re.search("huggingface|vllm", kind) or ("backend" in options and options["backend"].value == "huggingface"):
+        return container
+    if "vllm" not in kind and isinstance(container.gpus, int) and container.gpus > 1:
+        # KServe's own server spreads the model over all the cards that it sees.
+        options.setdefault("tensor_parallel_size", Option(EVERY_GPU, container.locate("gpus")))
+    options = {key: option for key, option in options.items() if key not in _OWN_OPTIONS}
+    engine = Engine(written.location, options, env, version=tagged_release(image))
+    return replace(container, engines=(engine,), on_cpu="vllm" not in kind and not container.gpus)
+
+
+def _llm_service(name: Tree, spec: Tree, context: Context) -> Workload:
+    leader = pods.with_own_shm(pods.read_pod(spec["template"], replace(context, skipped=[])))
+    for written in list(spec["template"]["containers"])[:1]:
+        main, *others = leader.containers
+        env = pods.environment_of(written, context)
+        extra = commands_in(env.get("VLLM_ADDITIONAL_ARGS", Word("")), Files())
+        words = [*pods.words_of(written["args"], env), *(word for command in extra for word in command.words)]
+        engine = Engine(spec["model"].location, options_in(words), env, version=tagged_release(written["image"].text))
+        leader = replace(leader, containers=(replace(main, engines=main.engines or (engine,)), *others))
+    sizes = {f"{kind}_parallel_size": spec["parallelism"][kind] for kind in ("tensor", "pipeline", "data")}
+    group = _group(
+        leader, spec["model"]["name"] or name, spec["model"]["uri"], sizes, bool(spec["worker"]), _cards(spec["worker"])
+    )
+    return Workload(name.text, group, spec["replicas"].count(1), (spec["replicas"] or name).location)
+
+
+def _cards(workers: Tree) -> int:
+    counts = (pods.limits_of(each, workers).gpus for each in workers["containers"])
+    return sum(count for count in counts if isinstance(count, int))
+
+
+def _group(
+    leader: Pod, name: Tree, stored: Tree, sizes: Mapping[str, Tree], spans: bool, cards_each: int
+) -> tuple[Pod, ...]:
+    """With workers, KServe starts as many as the ranks need and joins them itself."""
+    given = {key: Option(size.data, size.location) for key, size in sizes.items() if size}
+    if spans:
+        given["distributed_executor_backend"] = Option("ray", name.location)
+    containers = tuple(
+        replace(each, engines=tuple(_completed(engine, name, stored, given) for engine in each.engines))
+        for each in leader.containers
+    )
+    if not (spans and containers):
+        return (replace(leader, containers=containers),)
+    own = (containers[0].gpus if isinstance(containers[0].gpus, int) else 0) or 1
+    ranks = 1
+    for size in sizes.values():
+        ranks *= size.count(1)
+    worker = replace(containers[0], gpus=cards_each or own, engines=())
+    count = min(max(-((own - ranks) // (cards_each or own)), 0), MAX_WORKERS)
+    head = replace(leader, containers=(replace(containers[0], gpus=own), *containers[1:]))
+    return (head, *[replace(leader, containers=(worker,))] * count)
+
+
+def _completed(engine: Engine, name: Tree, stored: Tree, given: Mapping[str, Option]) -> Engine:
+    options = {**engine.options, **given}
+    if "{{" in engine.name or "served_model_name" not in options:
+        options["served_model_name"] = Option(name.text, name.location)
+    if stored and str(engine.get("model", MODEL_FOLDER)).rstrip("/") == MODEL_FOLDER:
+        hub = re.fullmatch(r"hf://([^:]+)(?::(.+))?", stored.text)
+        options["model"] = Option(hub[1] if hub else stored.text, stored.location)
+        options |= {"revision": Option(hub[2], stored.location)} if hub and hub[2] else {}
+    return replace(engine, options=options)

@@ -1,0 +1,52 @@
+"""KubeRay's RayService, RayCluster and RayJob: pods that are Ray's nodes, and what runs on them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from moorage.formats.files import Files
+from moorage.formats.form import Deployment, Pod, RayStart, Workload, joined
+from moorage.formats.readers import pods
+from moorage.formats.readers.pods import Context
+from moorage.formats.readers.processes import engine_of, ray_resources, tagged_release
+from moorage.formats.readers.ray_serve import read_serve
+from moorage.formats.shell.walk import commands_in
+from moorage.formats.tree import Tree, trees_in
+from moorage.spec.document import plain_key
+
+KINDS = ("RayService", "RayCluster", "RayJob")
+
+
+def read(document: Tree, files: Files, context: Context) -> Deployment:
+    spec, name = document["spec"], document["metadata"]["name"].text
+    cluster = spec["rayClusterConfig"] or spec["rayClusterSpec"] or spec
+    workloads = list(_groups(name, cluster, spec["entrypoint"], replace(context, skipped=[])))
+    images = [each["image"].text for each in cluster["headGroupSpec"]["template"]["spec"]["containers"]]
+    version = next(filter(None, map(tagged_release, images)), None)
+    serve = trees_in(spec["serveConfigV2"].word) if spec["serveConfigV2"] else []
+    return joined([Deployment(workloads=tuple(workloads)), *(read_serve(each, files, version) for each in serve)])
+
+
+def _groups(name: str, cluster: Tree, entrypoint: Tree, context: Context) -> Iterator[Workload]:
+    if head := cluster["headGroupSpec"]:
+        pod = _node(head, context, is_head=True)
+        engines = tuple(filter(None, map(engine_of, commands_in(entrypoint.word, Files()))))
+        first = [replace(each, engines=(*each.engines, *engines)) for each in pod.containers[:1]]
+        yield Workload(name, (replace(pod, containers=(*first, *pod.containers[1:])),), 1, head.location, 0, True)
+    for group in cluster["workerGroupSpecs"]:
+        least = max(group["replicas"].count(0), group["minReplicas"].count(0))
+        most = int(min(group["maxReplicas"].number(least), 4096)) if cluster["enableInTreeAutoscaling"].data else 0
+        hosts = (_node(group, context, is_head=False),) * min(group["numOfHosts"].count(1), 64)
+        where = (group["replicas"] or group).location
+        yield Workload(group["groupName"].text or name, hosts, least, where, most, is_ray_cluster=True)
+
+
+def _node(group: Tree, context: Context, is_head: bool) -> Pod:
+    """Ray runs in the first container, and takes that container's limits for its resources."""
+    pod = pods.with_own_shm(pods.read_pod(group["template"]["spec"], context))
+    declared = ray_resources({plain_key(key): value.data for key, value in group["rayStartParams"].items()})
+    declared |= {name: pods.quantity(amount) for name, amount in group["resources"].items()}
+    for written in list(group["template"]["spec"]["containers"])[:1]:
+        cpus = written["resources"]["limits"]["cpu"] or written["resources"]["requests"]["cpu"]
+        start = RayStart(is_head, ({"CPU": -(-pods.quantity(cpus) // 1)} if cpus else {}) | declared)
+        pod = replace(pod, containers=(replace(pod.containers[0], ray=start), *pod.containers[1:]))
+    return pod

@@ -1,0 +1,169 @@
+"""A Kubernetes pod: what each of its containers is given, and what it starts."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+
+from moorage.formats.files import Files, from_environment
+from moorage.formats.form import Container, Pod, Skipped
+from moorage.formats.readers.docker import DEFAULT_SHM_BYTES
+from moorage.formats.readers.processes import running, unread
+from moorage.formats.tree import Tree
+from moorage.formats.words import Word, require_known, unset
+from moorage.spec.document import MAX_FILE_BYTES
+
+_WHOLE_GPUS = ("nvidia.com/gpu", "amd.com/gpu")
+_PART_OF_A_GPU = re.compile(r"nvidia\.com/(mig-|gpu\.shared|gpumem|vgpu)|vgpu|gpu-mem")
+_CARD_LABELS = (
+    *("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "karpenter.k8s.aws/instance-gpu-name"),
+    *("eks.amazonaws.com/instance-gpu-name", "k8s.amazonaws.com/accelerator"),
+)
+_SCALES = {"m": Decimal("0.001"), "": Decimal(1)}
+_SCALES |= {unit: Decimal(1000**power) for power, unit in enumerate("kMGTP", 1)}
+_SCALES |= {f"{unit}i": Decimal(1024**power) for power, unit in enumerate("KMGTP", 1)}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a pod gets from outside its own template."""
+
+    config_maps: Mapping[str, Tree]
+    skipped: list[Skipped]
+    env: Mapping[str, str] = field(default_factory=dict)
+    """The variables that its controller adds."""
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """What a `fieldRef` finds, by the end of its path."""
+
+
+def read_pod(spec: Tree, context: Context) -> Pod:
+    cards, hosts = list(_selected(spec, _CARD_LABELS)), _selected(spec, ("kubernetes.io/hostname",))
+    return Pod(
+        tuple(read_container(each, spec, context) for each in spec["containers"]),
+        tuple(card.text for card in cards),
+        tuple(host.text for host in (*hosts, spec["nodeName"]) if host),
+        cards[0].location if cards else spec.location,
+    )
+
+
+def _selected(spec: Tree, labels: tuple[str, ...]) -> Iterator[Tree]:
+    yield from filter(None, (spec["nodeSelector"][label] for label in labels))
+    for term in spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]:
+        for rule in term["matchExpressions"]:
+            if rule["key"].text in labels and rule["operator"].text == "In":
+                yield from rule["values"]
+
+
+def read_container(written: Tree, spec: Tree, context: Context) -> Container:
+    container, env = limits_of(written, spec), environment_of(written, context)
+    entrypoint = words_of(written["command"], env) or None
+    image = written["image"].word
+    container = running(
+        container, image, entrypoint, words_of(written["args"], env), env, files_of(written, spec, context)
+    )
+    context.skipped.extend(unread(container, image))
+    return container
+
+
+def limits_of(written: Tree, spec: Tree) -> Container:
+    limits, requests = written["resources"]["limits"], written["resources"]["requests"]
+    amounts = dict(requests.items()) | dict(limits.items())
+    whole = next((amounts[name] for name in _WHOLE_GPUS if name in amounts), None)
+    sliced = any(map(_PART_OF_A_GPU.search, amounts)) or bool(written["resources"]["claims"])
+    if whole and quantity(whole) % 1:
+        raise whole.invalid("Kubernetes hands out whole cards", "to share a card, run the servers in one container")
+    shm_bytes, shm = _shared_memory(written, spec)
+    asked = {"CPU": requests["cpu"] or limits["cpu"], "memory": requests["memory"] or limits["memory"]}
+    settings = {"gpus": whole, "shm": shm, "memory": limits["memory"]}
+    return Container(
+        "kubernetes",
+        written["name"].text,
+        written.location,
+        0 if sliced or not whole else int(quantity(whole)),
+        shm_bytes,
+        int(quantity(limits["memory"])) or None,
+        {name: quantity(amount) for name, amount in asked.items() if amount},
+        {setting: tree.location for setting, tree in settings.items() if tree},
+        slices_cards=sliced,
+    )
+
+
+def quantity(amount: Tree) -> float:
+    text = require_known(amount.text, str(amount.path[-1]), amount.location) or "0"
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{0,9})?(?:e[0-9]{1,2})?|\.[0-9]{1,9})([A-Za-z]{0,2})", text)
+    if not match or match[2] not in _SCALES:
+        raise amount.invalid("expected a quantity such as 2, 500m or 16Gi")
+    return float(Decimal(match[1]) * _SCALES[match[2]])
+
+
+def _mounted(written: Tree, spec: Tree) -> Iterator[tuple[Tree, Tree]]:
+    volumes = {volume["name"].text: volume for volume in spec["volumes"]}
+    return ((mount, volumes[mount["name"].text]) for mount in written["volumeMounts"] if mount["name"].text in volumes)
+
+
+def _shared_memory(written: Tree, spec: Tree) -> tuple[int | None, Tree | None]:
+    for mount, volume in _mounted(written, spec):
+        if mount["mountPath"].text.rstrip("/") in ("/dev/shm", "/dev"):
+            limit = volume["emptyDir"]["sizeLimit"]
+            return int(quantity(limit)) or None, limit
+    return (None if spec["hostIPC"].data else DEFAULT_SHM_BYTES), None
+
+
+def environment_of(written: Tree, context: Context) -> dict[str, Word]:
+    env = {name: written["name"].word.saying(value) for name, value in context.env.items()}
+    for source in written["envFrom"]:
+        if config_map := context.config_maps.get(source["configMapRef"]["name"].text):
+            env |= {source["prefix"].text + name: value.word for name, value in config_map.items()}
+    for entry in written["env"]:
+        name, origin = entry["name"].text, entry["valueFrom"]
+        env[name] = _referred_to(name, origin, context) if origin else _expanded(entry["value"], env)
+    return env
+
+
+def _referred_to(name: str, origin: Tree, context: Context) -> Word:
+    reference = origin["configMapKeyRef"]
+    if (config_map := context.config_maps.get(reference["name"].text)) and config_map[reference["key"].text]:
+        return config_map[reference["key"].text].word
+    path = origin["fieldRef"]["fieldPath"].text.rstrip("']\"")
+    known = next((value for end, value in context.fields.items() if path.endswith(end)), None)
+    given = None if origin["secretKeyRef"] else from_environment(name)
+    return Word(known or given or unset(name), origin.location.line or 1, origin.source)
+
+
+def words_of(words: Tree, env: Mapping[str, Word]) -> list[Word]:
+    return [_expanded(word, env) for word in words]
+
+
+def _expanded(value: Tree, env: Mapping[str, Word]) -> Word:
+    """Kubernetes fills in `$(NAME)` before any shell sees it. A name in capitals is taken for a variable, not a command."""
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return "$"
+        if match[1] in env:
+            return env[match[1]].text
+        return (from_environment(match[1]) or unset(match[1])) if match[1].isupper() else match[0]
+
+    pattern = re.compile(r"\$\$|\$\((\w+)\)")
+    if sum(len(fill(match)) for match in pattern.finditer(value.text)) > MAX_FILE_BYTES:
+        raise value.invalid("it expands without end")
+    return value.word.saying(pattern.sub(fill, value.text))
+
+
+def files_of(written: Tree, spec: Tree, context: Context) -> Files:
+    files = Files()
+    for mount, volume in _mounted(written, spec):
+        data = context.config_maps.get(volume["configMap"]["name"].text)
+        renamed = {item["key"].text: item["path"].text for item in volume["configMap"]["items"]}
+        for key, text in data.items() if data else ():
+            name, folder = renamed.get(key, key), mount["mountPath"].text
+            if not mount["subPath"] or mount["subPath"].text == name:
+                files = files.with_text(folder if mount["subPath"] else posixpath.join(folder, name), text.word)
+    return files
+
+
+def with_own_shm(pod: Pod) -> Pod:
+    """KubeRay and KServe mount /dev/shm from memory when the template does not."""
+    containers = (each if "shm" in each.places else replace(each, shm_bytes=None) for each in pod.containers)
+    return replace(pod, containers=tuple(containers))

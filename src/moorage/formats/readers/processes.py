@@ -1,0 +1,99 @@
+"""What the commands of a machine or a container start: engines, and nodes of Ray."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from moorage.formats.files import Files
+from moorage.formats.form import Container, Engine, RayStart, Skipped
+from moorage.formats.options import SIZING_OPTIONS, options_in
+from moorage.formats.readers import openllm, vllm
+from moorage.formats.shell.launchers import Command
+from moorage.formats.shell.walk import commands_of
+from moorage.formats.words import Word, gaps_in, require_known, spelled
+
+_PINNED = re.compile(r"vllm(?:\[[\w,]*\])?==(\d{1,4}\.\d{1,4}(?:\.\d{1,4})?)")
+_TAGGED = re.compile(r"vllm[^/:@]*:(?:[a-z]+\d*-)?v?(0\.(?:[2-9]|\d{2,3})(?:\.\d{1,3})?)(?![\d])", re.I)
+_PROGRAMS = re.compile(r"vllm|openllm|ray|python[\d.]*|(ba|z|da)?sh|.*\.sh|env|sleep|tail|tini|uv|nvidia-smi")
+
+
+def engine_of(command: Command) -> Engine | None:
+    return vllm.engine_started_by(command) or openllm.engine_started_by(command)
+
+
+def pinned_release(texts: Sequence[str]) -> str | None:
+    return next((match[1] for text in texts if (match := _PINNED.match(text))), None)
+
+
+def tagged_release(image: str) -> str | None:
+    match = _TAGGED.search(image)
+    return match[1] if match else None
+
+
+def running(
+    container: Container,
+    image: Word,
+    entrypoint: Sequence[Word] | None,
+    arguments: Sequence[Word],
+    env: Mapping[str, Word],
+    files: Files,
+) -> Container:
+    """The container with what it starts. With no entrypoint of its own, the image's is inferred."""
+    words = [*(_usual_entrypoint(image, arguments, env) if entrypoint is None else entrypoint), *arguments]
+    commands = commands_of(words, files, env)
+    version = pinned_release([text for command in commands for text in command.texts]) or tagged_release(image.text)
+    engines = tuple(replace(engine, version=version) for engine in map(engine_of, commands) if engine)
+    on_cpu = bool(re.search(r"(^|[-_/:])cpu($|[-_/:])", image.text))
+    return replace(container, engines=engines, ray=next(filter(None, map(ray_start, commands)), None), on_cpu=on_cpu)
+
+
+def _usual_entrypoint(image: Word, arguments: Sequence[Word], env: Mapping[str, Word]) -> list[Word]:
+    first = arguments[0].text if arguments else ""
+    if not first or _PROGRAMS.fullmatch(first.rpartition("/")[2]):
+        return []
+    start = arguments[0].saying
+    if "openllm" in image.text.lower():
+        return [start("openllm")]
+    options = options_in(arguments)
+    has_its_flags = "model" in options and bool(options.keys() & {*SIZING_OPTIONS} - {"dtype", "trust_remote_code"})
+    if (has_its_flags and not options.keys() & {"model_path", "model_id"}) or "vllm" in image.text.lower():
+        return [start("vllm")] if first == "serve" else [start("vllm"), start("serve")]
+    if "model" in options and gaps_in(image.text):
+        require_known(image.text, "the image", image.at())
+    return []
+
+
+def ray_start(command: Command) -> RayStart | None:
+    texts = command.texts
+    if command.program.endswith(".sh") and texts[1:2] in (["leader"], ["worker"]):
+        return RayStart(head=texts[1] == "leader")  # The script that vLLM's and LeaderWorkerSet's examples use.
+    if command.program != "ray" or texts[1:2] != ["start"]:
+        return None
+    options = options_in(command.words[2:])
+    declared = {name: option.value for name, option in options.items()}
+    return RayStart("head" in options, ray_resources(declared))
+
+
+def ray_resources(parameters: Mapping[str, object]) -> dict[str, float]:
+    """What the parameters of `ray start` declare."""
+    custom = parameters.get("resources")
+    for _ in range(2):  # KubeRay takes it as JSON inside a quoted string.
+        try:
+            custom = json.loads(custom.strip("'")[:4096]) if isinstance(custom, str) else custom
+        except (ValueError, RecursionError):
+            custom = None
+    named = {"GPU": parameters.get("num_gpus"), "CPU": parameters.get("num_cpus")}
+    amounts = named | (custom if isinstance(custom, dict) else {})
+    return {
+        name: float(str(each)) for name, each in amounts.items() if re.fullmatch(r"\d{1,12}(\.\d*)?", str(each), re.A)
+    }
+
+
+def unread(container: Container, image: Word) -> tuple[Skipped, ...]:
+    """A container that may well serve a model, though nothing that we can see says how."""
+    takes_gpus = container.gpus not in (0, ())
+    if container.engines or container.ray or not (takes_gpus or "vllm" in image.text):
+        return ()
+    why = f"its command starts no vLLM that can be seen from here; the image is {spelled(image.text) or 'built'}"
+    return (Skipped(f"what the container {spelled(container.name)} runs", why),)

@@ -1,0 +1,96 @@
+"""A model file of ray-llm 0.5."""
+
+from typing import Any
+
+from moorage.formats.files import Files
+from moorage.formats.form import Application, Engine, Option
+from moorage.formats.options import options_of
+from moorage.formats.readers import serve_options as serve
+from moorage.formats.readers.prompt_format import chat_template_for
+from moorage.formats.tree import Tree
+
+USUAL_VLLM = "0.4.1"
+"""The least that ray-llm's last requirements allow."""
+DEFAULT_TOKENS = 2048
+_TERMS = {
+    "tensor_parallel_size": "scaling_config.num_workers",
+    "max_model_len": "max_total_tokens",
+    "model": "hf_model_id",
+}
+_READ = ("model_id", "hf_model_id", "type", "engine_kwargs", "max_total_tokens", "generation", "runtime_env")
+
+
+def is_model_file(document: Tree) -> bool:
+    return document.has("engine_config") and document["engine_config"].has("model_id")
+
+
+def read_model(document: Tree, files: Files) -> Application:
+    config, scaling, deployment = document["engine_config"], document["scaling_config"], document["deployment_config"]
+    name, workers, length = config["model_id"], scaling["num_workers"], config["max_total_tokens"]
+    source = config["hf_model_id"] or name
+    options = {"max_model_len": Option(length.data or DEFAULT_TOKENS, length.location)} | options_of(
+        config["engine_kwargs"]
+    )
+    options |= {
+        "model": Option(source.text, source.location),
+        "served_model_name": Option(name.text, name.location),
+        "tensor_parallel_size": Option(workers.count(1), workers.location),
+    }
+    gpus, cpus = scaling["num_gpus_per_worker"], scaling["num_cpus_per_worker"]
+    bundle = {"GPU": gpus.number(1), "CPU": cpus.number(1)} | serve.bundle_of(scaling["resources_per_worker"])
+    actor = serve.actor_of(deployment["ray_actor_options"])
+    engine = Engine(
+        name.location,
+        options,
+        serve.variables_of(config["runtime_env"]),
+        files,
+        usual_version=USUAL_VLLM,
+        prefix="engine_kwargs.",
+        terms=_TERMS,
+        serving=serve.serving_of(deployment) | _requests(config["generation"]) | {"gpu": serve.cards_in(actor, bundle)},
+        left_out=(
+            *(f"scaling_config.{key}" for key, _ in scaling.items() if key != "num_workers"),
+            *(f"engine_config.{key}" for key, _ in config.items() if key not in _READ),
+            *serve.left_out_of(deployment),
+            *(
+                ["stopping_sequences of several tokens"]
+                if any(isinstance(each.data, list) for each in config["generation"]["stopping_sequences"])
+                else []
+            ),
+        ),
+    )
+    settings = {
+        "replicas": serve.least_replicas(deployment),
+        "bundles": gpus or workers,
+        "CPU": cpus,
+        "actor": deployment["ray_actor_options"]["num_gpus"],
+    }
+    places = serve.places_of(deployment["ray_actor_options"]["resources"], scaling["resources_per_worker"])
+    places |= {key: tree.location for key, tree in settings.items() if tree}
+    runs_vllm = config["type"].text in ("", "VLLMEngine")
+    return Application(
+        "ray-llm",
+        name.text,
+        name.location,
+        engine if runs_vllm else None,
+        serve.least_replicas(deployment).count(1),
+        actor,
+        (bundle,) * workers.count(1),
+        serve.strategy_of(scaling["placement_strategy"]),
+        places,
+    )
+
+
+def _requests(generation: Tree) -> dict[str, Any]:
+    defaults = {
+        "max_tokens" if key == "max_new_tokens" else key: value.data
+        for key, value in generation["generate_kwargs"].items()
+        if value
+    }
+    stops = [each.data for each in generation["stopping_sequences"]]
+    listed = {
+        "stop": [each for each in stops if isinstance(each, str)],
+        "stop_token_ids": [each for each in stops if isinstance(each, int)],
+    }
+    template = chat_template_for(generation["prompt_format"]) if generation["prompt_format"] else None
+    return {"defaults": defaults | {key: value for key, value in listed.items() if value}, "chat_template": template}

@@ -1,0 +1,95 @@
+"""A Ray Serve deployment's own options, under their old names and their current ones."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from moorage.formats.form import Resources
+from moorage.formats.tree import Tree
+from moorage.formats.words import Word
+from moorage.spec.findings import Location
+
+STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+_AUTOSCALING = {
+    "min_replicas": "min",
+    "max_replicas": "max",
+    "upscale_delay_s": "up_after",
+    "downscale_delay_s": "down_after",
+    **dict.fromkeys(("target_ongoing_requests", "target_num_ongoing_requests_per_replica"), "target_requests"),
+}
+_LIMITS = ("max_ongoing_requests", "max_concurrent_queries")
+_READ = ("name", "num_replicas", "autoscaling_config", "user_config", *_LIMITS)
+AUTO_MAX_REPLICAS = 100
+
+
+def least_replicas(deployment: Tree) -> Tree:
+    fixed = deployment["num_replicas"]
+    return fixed if fixed and fixed.data != "auto" else deployment["autoscaling_config"]["min_replicas"]
+
+
+def serving_of(deployment: Tree) -> dict[str, Any]:
+    scaling = {
+        _AUTOSCALING[key]: value.data
+        for key, value in deployment["autoscaling_config"].items()
+        if key in _AUTOSCALING and value
+    }
+    fixed = deployment["num_replicas"]
+    if fixed.data == "auto":
+        scaling = {"min": 1, "max": AUTO_MAX_REPLICAS} | scaling
+    replicas = fixed.count(1) if fixed and fixed.data != "auto" else scaling
+    limit = next((deployment[key].data for key in _LIMITS if deployment[key]), None)
+    return {key: value for key, value in (("replicas", replicas), ("max_ongoing_requests", limit)) if value}
+
+
+def left_out_of(deployment: Tree) -> Iterator[str]:
+    yield from (key for key, _ in deployment.items() if key not in _READ)
+    yield from (
+        f"autoscaling_config.{key}" for key, _ in deployment["autoscaling_config"].items() if key not in _AUTOSCALING
+    )
+
+
+def bundle_of(bundle: Tree) -> dict[str, float]:
+    return {name: amount.number(0) for name, amount in bundle.items()}
+
+
+def actor_of(options: Tree) -> dict[str, float]:
+    named = {
+        "CPU": options["num_cpus"].number(1),
+        "GPU": options["num_gpus"].number(0),
+        "memory": options["memory"].number(0),
+    }
+    return named | bundle_of(options["resources"]) | card_selector(options["accelerator_type"])
+
+
+def card_selector(kind: Tree) -> dict[str, float]:
+    return {f"accelerator_type:{'A10G' if kind.text == 'A10' else kind.text}": 0.001} if kind else {}
+
+
+def strategy_of(strategy: Tree) -> str:
+    if strategy and strategy.text not in STRATEGIES:
+        raise strategy.invalid(f"expected one of {', '.join(STRATEGIES)}")
+    return strategy.text or "PACK"
+
+
+def places_of(*sections: Tree) -> dict[str, Location]:
+    """The line of each resource that these mappings ask for."""
+    return {name: amount.location for section in sections for name, amount in section.items()}
+
+
+def variables_of(*runtime_envs: Tree) -> dict[str, Word]:
+    return {name: value.word for each in runtime_envs for name, value in each["env_vars"].items()}
+
+
+def packages_of(*runtime_envs: Tree) -> list[str]:
+    lists = [
+        each[key]["packages"] if each[key].has("packages") else each[key]
+        for each in runtime_envs
+        for key in ("pip", "uv")
+    ]
+    return [str(package) for each in lists if isinstance(each.data, list) for package in each.data]
+
+
+def cards_in(*asked: Resources) -> list[str]:
+    """The cards that resources such as `accelerator_type:A100` and `accelerator_type_a100_80g` select."""
+    names = (name for resources in asked for name in resources if name.startswith("accelerator_type"))
+    cards = (name.removeprefix("accelerator_type")[1:].replace("_", "-").upper() for name in names)
+    return [card for card in dict.fromkeys(cards) if card != "CPU"]

@@ -1,0 +1,1 @@
+"""Enough of a shell to learn which commands a script would run, without running any."""

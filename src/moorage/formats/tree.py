@@ -1,0 +1,103 @@
+"""A place in another tool's YAML. What is missing reads as empty, and a wrong type is an error at its line."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from moorage.formats.words import Source, Word, require_known
+from moorage.spec.document import KeyPath, Number, Origin, parse_documents
+from moorage.spec.findings import Code, InputError, Location, error
+
+MAX_COUNT = 4096
+
+
+@dataclass(frozen=True)
+class Tree:
+    data: Any
+    origin: Origin
+    source: Source
+    path: KeyPath = ()
+
+    def __getitem__(self, key: str) -> "Tree":
+        return replace(self, data=self._mapping().get(key), path=(*self.path, key))
+
+    def __bool__(self) -> bool:
+        return self.data is not None
+
+    def __iter__(self) -> Iterator["Tree"]:
+        if self and not isinstance(self.data, list):
+            raise self.invalid("expected a list")
+        return (replace(self, data=item, path=(*self.path, index)) for index, item in enumerate(self.data or ()))
+
+    def items(self) -> list[tuple[str, "Tree"]]:
+        return [(key, self[key]) for key in self._mapping()]
+
+    def has(self, *keys: str) -> bool:
+        """Whether it is a mapping with any of these keys."""
+        return isinstance(self.data, dict) and any(key in self.data for key in keys)
+
+    def one_or_many(self) -> list["Tree"]:
+        return list(self) if isinstance(self.data, list) or not self else [self]
+
+    @property
+    def location(self) -> Location:
+        found = self.origin.locate(*self.path)
+        # A manifest's paths are long, and its line says the rest.
+        return replace(found, path=Origin().locate(*self._last_keys()).path)
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.data, dict | list):
+            raise self.invalid("expected text")
+        return as_text(self.data)
+
+    @property
+    def word(self) -> Word:
+        return Word(self.text, self.location.line or 1, self.source)
+
+    def number(self, default: float) -> float:
+        if not self:
+            return default
+        try:
+            value = float(require_known(self.text, str(self.path[-1]), self.location))
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < 2**62:
+            raise self.invalid("expected a number, 0 or more")
+        return value
+
+    def count(self, default: int) -> int:
+        value = self.number(default)
+        if value % 1 or value > MAX_COUNT:
+            raise self.invalid(f"expected a whole number from 0 to {MAX_COUNT:,}")
+        return int(value)
+
+    def invalid(self, problem: str, *advice: str) -> InputError:
+        key = next((key for key in reversed(self.path) if isinstance(key, str)), "the file")
+        return InputError(error(Code.INVALID_INPUT, f"{key}: {problem}", *advice, location=self.location))
+
+    def _mapping(self) -> dict[str, Any]:
+        if self and not isinstance(self.data, dict):
+            raise self.invalid("expected a mapping of keys and values")
+        return self.data or {}
+
+    def _last_keys(self) -> KeyPath:
+        named = [position for position, key in enumerate(self.path) if isinstance(key, str)]
+        return self.path[named[-3] :] if len(named) > 3 else self.path
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, Number):
+        return value.spelling
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def trees_in(text: Word) -> list[Tree]:
+    """The YAML documents of a file, or of a block of text inside one."""
+    whole_file = text.line == 1 and text.text.count("\n") + 1 == len(text.source.lines)
+    padded = text.text if whole_file else "\n" * text.line + text.text
+    documents = parse_documents(padded, text.source.file or "")
+    if problems := [problem for document in documents for problem in document.problems]:
+        raise InputError(*problems)
+    return [Tree(document.data, document.origin, text.source) for document in documents]

@@ -1,0 +1,81 @@
+"""Text that remembers where it was written, and which parts of it are not known until it runs."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from moorage.spec.findings import Code, InputError, Location, error
+
+# Private-use characters, so that a gap survives quoting, splitting, JSON and a nested shell.
+_OPEN, _CLOSE = "\ue000", "\ue001"
+_GAP = re.compile(f"{_OPEN}([^{_CLOSE}]*){_CLOSE}")
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|KEY|APIKEY|SECRETS?|PASSWORD|PASSWD|PASS|PWD|CREDENTIALS?|AUTH|AUTHORIZATION|HEADERS|DSN)(_ID)?$",
+    re.I,
+)
+
+COMPUTED = f"{_OPEN}{_CLOSE}"
+"""The output of a command."""
+EVERY_GPU = f"{_OPEN}nvidia-smi{_CLOSE}"
+"""The number of cards that the process sees."""
+
+
+def unset(name: str) -> str:
+    """What stands for a variable whose value we do not have."""
+    return f"{_OPEN}{name}{_CLOSE}"
+
+
+def gaps_in(text: str) -> list[str]:
+    return _GAP.findall(text)
+
+
+def without_variables(text: str) -> str:
+    """As a shell has it, where a variable that is not set is empty."""
+    return _GAP.sub(lambda gap: "" if gap[1].isidentifier() or gap[1].isdigit() else gap[0], text)
+
+
+def spelled(text: str) -> str:
+    return _GAP.sub(lambda gap: f"${{{gap[1]}}}" if gap[1].isidentifier() or gap[1].isdigit() else "$(...)", text)
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.replace("-", "_")))
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str | None = None
+    lines: tuple[str, ...] = field(default=(), repr=False)
+
+    def find(self, text: str, start: int, reach: int) -> int:
+        """The first line from `start` that holds `text`; `start` when none within reach does."""
+        nearby = enumerate(self.lines[start - 1 : start + reach], start)
+        return next((number for number, line in nearby if text in line), start)
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    line: int = 1
+    source: Source = Source()
+
+    def at(self, label: str | None = None) -> Location:
+        return Location(self.source.file, self.line if self.source.file else None, label)
+
+    def saying(self, text: str) -> "Word":
+        return replace(self, text=text)
+
+
+def require_known(text: str, what: str, location: Location) -> str:
+    """`text`, unless part of it is a gap."""
+    for name in gaps_in(text):
+        if name.isidentifier():
+            message = f"{what} depends on the variable {name}, which is not set"
+            advice = f"give it a value: {name}=VALUE moorage ..."
+        elif name.isdigit():
+            message = f"{what} depends on the script's argument ${name}"
+            advice = "give the arguments too: moorage check -- bash SCRIPT ARGUMENT..."
+        else:
+            message = f"{what} is worked out by a command, and Moorage runs none"
+            advice = "write the value itself, or let a variable override it: ${NAME:-$(command)}"
+        raise InputError(error(Code.INVALID_INPUT, message, advice, location=location))
+    return text

@@ -12,6 +12,7 @@ def rig(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setattr("moorage.gateway.dispatch.SHUN_SECONDS", 0.1)
+    monkeypatch.setattr("moorage.gateway.dispatch.SETTLE_SECONDS", 0)
     monkeypatch.delenv("MOORAGE_API_KEY", raising=False)
     monkeypatch.delenv("MOORAGE_ADMIN_TOKEN", raising=False)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:

@@ -32,6 +32,21 @@ async def test_refused_connections_are_never_held_against_a_request(rig):
     assert [(await rig.chat()).status for _ in range(6)] == [200] * 6
 
 
+async def test_two_engines_that_die_together_are_one_fault(rig, monkeypatch):
+    monkeypatch.setattr("moorage.gateway.dispatch.SETTLE_SECONDS", 0.3)
+    [first] = await rig.start()
+    first.gate.clear()
+    request = rig.in_background()
+    await until(lambda: first.open)
+    neighbour = await rig.add_replica()
+    neighbour.gate.clear()
+    await first.kill()
+    await asyncio.sleep(0.03)
+    await neighbour.kill()
+    await rig.add_replica()
+    assert (await request).status == 200
+
+
 async def test_a_request_waits_for_the_only_replica_to_come_back(rig):
     [toy] = await rig.start()
     await toy.kill()

@@ -15,6 +15,8 @@ from moorage.spec.units import format_duration
 
 SHUN_SECONDS = 1.0
 """A broken replica has the fewest requests and would draw them all, until the controller hears of it."""
+SETTLE_SECONDS = 0.1
+"""Engines on one node die moments apart. A request that met the second too would look like their killer."""
 
 
 @dataclass(eq=False)
@@ -57,15 +59,16 @@ class Dispatcher:
             self._shunned.add(endpoint)
             asyncio.get_running_loop().call_later(SHUN_SECONDS, self._forgive, endpoint)
 
-    async def wait_if_all_are_shunned(self, exchange: Exchange, route: Route) -> None:
-        """Before a retry that could only go to a broken replica, give the controller time to take it away."""
-        if route.endpoints and self._shunned.issuperset(route.endpoints):
-            route.ongoing += 1
-            try:
-                await asyncio.sleep(SHUN_SECONDS)
-            finally:
-                route.ongoing -= 1
-                exchange.queue_seconds += SHUN_SECONDS
+    async def pause_before_retry(self, exchange: Exchange, route: Route) -> None:
+        """When the retry could only go to a broken replica, give the controller time to take that away."""
+        only_broken = route.endpoints and self._shunned.issuperset(route.endpoints)
+        seconds = SHUN_SECONDS if only_broken else SETTLE_SECONDS
+        route.ongoing += 1
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            route.ongoing -= 1
+            exchange.queue_seconds += seconds
 
     def reconsider(self) -> None:
         """After any change to the routes."""

@@ -19,6 +19,8 @@ from moorage.runtime.routes import Endpoint, Route
 
 INQUEST_SECONDS = 0.25
 """Time for the other requests on a broken engine to be judged."""
+_DO_NOT_RETRY = {"X-Should-Retry": "false"}
+"""OpenAI's and Anthropic's clients would otherwise send it twice more."""
 
 
 class Recovery:
@@ -48,7 +50,7 @@ class Recovery:
             )
             raise ApiError(502, "engine_failed", message, headers=_DO_NOT_RETRY)
         if not self._route.model.url:
-            await self._dispatcher.wait_if_all_are_shunned(self._exchange, self._route)
+            await self._dispatcher.pause_before_retry(self._exchange, self._route)
         return None
 
     async def _close_if_finished(self, stream: Stream, fault: EngineError) -> bool:
@@ -87,10 +89,6 @@ class Recovery:
             await asyncio.sleep(INQUEST_SECONDS)
             return endpoint not in self._engines.explained
         return blame is Blame.GUILTY
-
-
-_DO_NOT_RETRY = {"X-Should-Retry": "false"}
-"""OpenAI's and Anthropic's clients would otherwise send it twice more."""
 
 
 def _interrupted(fault: EngineError, obstacle: str) -> ApiError:

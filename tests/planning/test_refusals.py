@@ -81,6 +81,12 @@ def test_each_cause_has_its_code_and_a_fix(entry, nodes, code, fix):
     assert any(fix in summary for summary in advice(result)), advice(result)
 
 
+def test_a_layout_that_only_vllm_can_run_says_so():
+    result = planned({"chat": model(LARGE, engine="builtin")}, "H100", "H100")
+    assert "Only vLLM splits a model into stages or across nodes." in result.findings[0].message
+    assert patches(result)[0] == {"models": {"chat": {"engine": None}}}
+
+
 def test_a_sleeping_model_must_be_able_to_start_beside_the_others():
     models = {"chat": model(TINY, share=0.6), "rare": model(TINY, share=0.6, replicas={"min": 0})}
     assert codes(planned(models, "H100")) == ["models-do-not-fit-together"]

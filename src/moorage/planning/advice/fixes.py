@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from moorage.planning.advice.phrases import listed
 from moorage.planning.advice.refusals import NoEngine, Refusal
 from moorage.planning.advice.remedies import Ladder, Remedy, last_resorts, patches, removals
 from moorage.planning.advice.upgrades import upgrades
-from moorage.planning.advice.wording import listed, word
+from moorage.planning.advice.wording import word
 from moorage.planning.assembly import assemble
 from moorage.planning.layouts.wishes import AT_RISK, FLOOR
 from moorage.planning.packing.heuristic import Effort

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from moorage.planning.advice.wording import INSTALL_ADVICE, counted, listed, located, requests_in_words
+from moorage.planning.advice.phrases import INSTALL_ADVICE, counted, listed, requests_in_words
+from moorage.planning.advice.wording import located
 from moorage.planning.layouts.layout import Layout, Placement
 from moorage.planning.layouts.menu import Menu
 from moorage.planning.layouts.pools import engine_on

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from moorage.planning.advice.phrases import listed
 from moorage.planning.advice.refusals import BreaksRules, Refusal
-from moorage.planning.advice.wording import listed
 from moorage.planning.problem import Problem
 from moorage.sizing.shape import ModelShape
 from moorage.spec.cluster import Cluster

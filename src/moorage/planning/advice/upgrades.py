@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from moorage.planning.advice.phrases import INSTALL_ADVICE, counted, listed
 from moorage.planning.advice.refusals import Refusal
 from moorage.planning.advice.remedies import Ladder, Remedy
-from moorage.planning.advice.wording import INSTALL_ADVICE, counted, listed
 from moorage.planning.layouts.layout import card_order, size_of
 from moorage.planning.problem import Problem
 from moorage.planning.room import in_name_order

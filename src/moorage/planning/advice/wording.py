@@ -1,51 +1,16 @@
 """Refusals in words."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import singledispatch
 
 from moorage.planning.advice import refusals
+from moorage.planning.advice.phrases import INSTALL_ADVICE, cards_in_words, counted, hardware, listed, requests_in_words
 from moorage.planning.layouts.layout import Layout, size_of
 from moorage.planning.problem import Problem
 from moorage.planning.room import empty_room
-from moorage.spec.cluster import Card
 from moorage.spec.findings import Code, Finding, error
 from moorage.spec.units import format_size
-
-MOST_LISTED = 8
-INSTALL_ADVICE = {
-    "vllm": "install vLLM, or set engines.vllm.command to one in another environment",
-    "builtin": 'install the built-in engine: pip install ".[builtin]" in Moorage\'s checkout',
-}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Iterable[str]) -> str:
-    *most, last = names = list(names)
-    if len(names) > MOST_LISTED:
-        most, last = names[: MOST_LISTED - 1], f"{len(names) - MOST_LISTED + 1} more"
-    return f"{', '.join(most)} and {last}" if most else last
-
-
-def cards_in_words(cards: Iterable[Card | None]) -> str:
-    return listed(f"{count:,} x {name}" for name, count in Counter(card.name for card in cards if card).items())
-
-
-def hardware(problem: Problem) -> str:
-    """What may be used, such as `8 x H100 and 2 x L4`."""
-    room = empty_room(problem.config, problem.cluster)
-    cards = [card for kinds in room.cards.values() for card in kinds for _ in kinds[card]]
-    if cards:
-        return cards_in_words(cards)
-    return f"the RAM of {listed(room.cards)}" if room.cards and not problem.cluster.has_gpus else "no usable card"
-
-
-def requests_in_words(count: int, length: int) -> str:
-    return f"{counted(count, 'request')} of {length:,} tokens"
 
 
 def located(problem: Problem, name: str, finding: Finding) -> Finding:
@@ -130,6 +95,8 @@ def _too_large(refusal: refusals.TooLarge, problem: Problem) -> list[Finding]:
     if cache := stage.cache_bytes_for(layout.service.requests):
         requests = requests_in_words(layout.service.requests, layout.service.length)
         message += f", and the cache for {requests} needs {format_size(cache)}{'' if left >= 0 else ' more'}"
+    if layout.profile.engine == "builtin" and sum(len(node.gpus) for node in problem.cluster.nodes) > len(layout.cards):
+        message += ". Only vLLM splits a model into stages or across nodes"
     sizes = ("gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size")
     if stage.weights_bytes > refusal.offered or not cache:
         return [_about(problem, name, Code.WEIGHTS_DO_NOT_FIT, f"{message}.", *sizes)]

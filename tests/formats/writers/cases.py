@@ -60,6 +60,10 @@ def _guest_of_a_group():
     return config(models), cluster("1 x H200", "1 x H200")
 
 
+def _ranks_beside_a_guest():
+    return config({"chat": model(SMALL, tp=2, share=0.4), "tiny": model(TINY, share=0.2)}), cluster("2 x H100")
+
+
 def _two_kinds_of_node():
     return config({"big": model(LARGE, gpu="H100"), "small": model(SMALL, gpu="L4")}), cluster("4 x H100", "1 x L4")
 
@@ -75,6 +79,7 @@ CASES = {
     "odd-names-apart": (lambda: _odd("8 x L4"), ("lws", "compose")),
     "odd-names-together": (lambda: _odd("1 x H100"), ("lws", "compose")),
     "twins-on-one-card": (lambda: (config({"chat": model(SMALL, replicas=2)}), cluster("1 x H100")), TARGETS),
+    "ranks-beside-a-guest": (_ranks_beside_a_guest, TARGETS),
     "many-settings": (_many_settings, TARGETS),
     "guest-of-a-group": (_guest_of_a_group, ("lws", "ray-serve")),
     "two-groups": (

@@ -130,6 +130,7 @@ def test_a_folder_is_mounted_where_the_command_looks_for_it():
         ({"a": model(LARGE, tp=1, pp=3)}, ["H100", "A100-80GB", "H200"], "workers have unlike cards"),
         ({"a": model(TINY, env={"two words": "x"})}, ["L4"], "no name that a shell can pass on"),
         ({"a": model(TINY, chat_template="{{ x }}" * 20_000)}, ["L4"], "longer than 128 KiB"),
+        ({"a": model(TINY, chat_template="{{ \ud800 }}"), "b": TINY}, ["L4"], "surrogate escape"),
     ],
 )
 def test_what_kubernetes_cannot_express_is_refused_with_the_reason(models, nodes, reason):

@@ -97,6 +97,11 @@ def test_models_on_one_card_get_fractions_that_cover_their_budgets_and_caches_th
     assert all(each["engine_kwargs"]["kv_cache_memory_bytes"] > 0 for each in entries)
 
 
+def test_ranks_with_small_shares_reserve_over_half_a_card_so_that_ray_keeps_them_apart():
+    chat = llm_configs(export_of("ranks-beside-a-guest", "ray-serve"))["chat"]
+    assert share(chat) > 0.5 > chat["engine_kwargs"]["gpu_memory_utilization"]
+
+
 def test_autoscaling_and_limits_carry_over():
     entries = llm_configs(export_of("many-settings", "ray-serve"))
     scaling = entries["chat"]["deployment_config"]["autoscaling_config"]

@@ -18,7 +18,7 @@ _CACHE_VOLUME = "huggingface"
 
 
 def findings(job: Job) -> Iterator[Finding]:
-    nodes = list(dict.fromkeys(node for replica in job.replicas for node in nodes_of(replica)))
+    nodes = sorted({node for replica in job.replicas for node in nodes_of(replica)})
     if len(nodes) > 1:
         message = f"Compose runs one machine, and the plan uses {len(nodes)}\nIts nodes are {', '.join(nodes)}."
         yield job.about(Severity.ERROR, (), message, "export lws or ray-serve", "describe one node, if the models fit")

@@ -17,7 +17,7 @@ PORT = 8000
 HUB_CACHE = "/root/.cache/huggingface"
 SHARED_MEMORY_GIB = 16
 """A ceiling: only what the ranks write takes RAM."""
-LONGEST_WORD_BYTES = 128 * 1024 - 1
+_LONGEST_WORD_BYTES = 128 * 1024 - 1
 """Linux starts no program with a longer argument."""
 
 _NAMES_FLAG = "--served-model-name"
@@ -118,13 +118,18 @@ def summary(job: Job, replica: Replica) -> str:
 def unwritable(job: Job) -> Iterator[Finding]:
     """What no container's command or environment can hold."""
     for name, replica in {replica.model: replica for replica in job.replicas}.items():
-        if any("\0" in word or len(word.encode()) > LONGEST_WORD_BYTES for word in launch(job, replica).words):
-            message = f"a setting of {name} cannot be put in a command\nIt holds a NUL, or is longer than 128 KiB."
+        if not all(map(fits_a_command, launch(job, replica).words)):
+            reason = "It is longer than 128 KiB, or holds a NUL or a surrogate escape."
+            message = f"a setting of {name} cannot be put in a command\n{reason}"
             yield job.about_model(Severity.ERROR, name, None, message)
         for variable in job.model(replica).env:
             if not is_variable_name(variable):
                 message = f"{variable!r} under the env of {name} is no name that a shell can pass on"
                 yield job.about_model(Severity.ERROR, name, "env", message, "use letters, digits and underscores")
+
+
+def fits_a_command(word: str) -> bool:
+    return not re.search("[\0\ud800-\udfff]", word) and len(word.encode()) <= _LONGEST_WORD_BYTES
 
 
 def is_variable_name(name: str) -> bool:

@@ -7,7 +7,7 @@ from moorage.formats.writers.job import Job
 from moorage.formats.writers.kubernetes.groups import Door, Pod, PodGroup, pod_groups, why_not
 from moorage.formats.writers.kubernetes.script import script
 from moorage.formats.writers.kubernetes.template import TOKEN_KEY, TOKEN_SECRET, env_secret, pod_spec, start_seconds
-from moorage.formats.writers.launch import LONGEST_WORD_BYTES, PORT, summary, unwritable
+from moorage.formats.writers.launch import PORT, fits_a_command, summary, unwritable
 from moorage.formats.writers.losses import fixed_counts, losses
 from moorage.formats.writers.names import Names, labels_for, slug
 from moorage.formats.writers.scheduling import fragmentation, unsteerable
@@ -50,8 +50,8 @@ def findings(job: Job) -> Iterator[Finding]:
 
 
 def _too_long(job: Job, group: PodGroup) -> tuple[str, str] | None:
-    if any(len(pod.launches) > 1 and len(script(job, pod).encode()) > LONGEST_WORD_BYTES for pod in group.pods):
-        return "The script that starts them would be longer than 128 KiB.", "shorten their chat templates"
+    if any(len(pod.launches) > 1 and not fits_a_command(script(job, pod)) for pod in group.pods):
+        return "Their script does not fit a command, which holds 128 KiB of text.", "shorten their chat templates"
     return None
 
 

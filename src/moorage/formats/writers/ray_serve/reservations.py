@@ -12,6 +12,8 @@ from moorage.spec.plan import Replica
 
 WHOLE = 10_000
 """Ray counts a GPU in this many parts."""
+_OVER_HALF = WHOLE // 2 + 1
+"""Ray fills one card before it opens the next, so only a request this large keeps two ranks apart."""
 MAX_STATES = 50_000
 _ACCELERATOR_TYPES = ("V100", "T4", "A10G", "L4", "L40S", "A100", "H100", "H200", "H20", "B200", "RTX-PRO-6000")
 """Those that LLMConfig accepts and that Ray finds by itself. It rewrites A10 to A10G, which no A10 then matches."""
@@ -40,7 +42,8 @@ def reservations(job: Job) -> list[Reservation]:
         if card and any(cards_of(each) & shared for each in replicas):
             # With its CUDA context, so that any fractions that Ray adds up to one card do fit it.
             taken = max(rank.budget_bytes + rank.context_bytes for rank in replica.ranks)
-            parts = min(max(WHOLE * taken // (card.total_bytes - job.config.reserve), 1), WHOLE)
+            least = _OVER_HALF if len(replica.ranks) > 1 else 1
+            parts = min(max(WHOLE * taken // (card.total_bytes - job.config.reserve), least), WHOLE)
         found.append(Reservation(replica, job.model(replica).replicas.min, card, parts))
     return sorted(found, key=lambda each: (-each.parts * len(each.replica.ranks), each.replica.model))
 
@@ -56,12 +59,6 @@ def unreservable(job: Job) -> Iterator[Finding]:
         if reason := _why_not_one_shape(job, replicas[name]) or _why_not_selectable(job, each):
             message = f"Ray Serve cannot run {name} as planned\n{reason}"
             yield job.about_model(Severity.ERROR, name, None, message, "export lws or compose")
-        elif len(each.replica.ranks) > 1 and 2 * each.parts <= WHOLE:
-            message = (
-                f"Ray would put two ranks of {name} on one card\n"
-                f"Each takes {each.parts / WHOLE:.2f} of a card, and Ray fills one card before it opens the next."
-            )
-            yield job.about_model(Severity.ERROR, name, None, message, _ELSEWHERE, code=Code.RANKS_SHARE_GPU)
     for card in dict.fromkeys(each.card for each in wanted if each.card and each.parts < WHOLE):
         yield from _stranded(job, card, [each for each in wanted if each.card == card])
 
@@ -95,8 +92,16 @@ def _stranded(job: Job, card: Card, wanted: Sequence[Reservation]) -> Iterator[F
     cards = sum(gpu.card == card for node in job.nodes.values() for gpu in node.gpus)
     running = [each.parts for each in wanted for _ in each.replica.ranks * each.count]
     sleeping = {(each.parts,) * len(each.replica.ranks) for each in wanted if not each.count}
-    if not all(fit_in_any_order([*running, *woken], cards) for woken in sleeping or [()]):
-        sharing = [each for each in wanted if each.parts < WHOLE]
+    if all(fit_in_any_order([*running, *woken], cards) for woken in sleeping or [()]):
+        return
+    sharing = [each for each in wanted if each.parts < WHOLE]
+    for name in (padded := [each.replica.model for each in sharing if each.parts == _OVER_HALF]):
+        message = (
+            f"Ray would put two ranks of {name} on one card\n"
+            "To keep them apart each must reserve over half a card, which leaves too little for the other models."
+        )
+        yield job.about_model(Severity.ERROR, name, None, message, _ELSEWHERE, code=Code.RANKS_SHARE_GPU)
+    if not padded:
         shares = ", ".join(f"{each.replica.model} {each.parts / WHOLE:.2f}" for each in sharing)
         message = (
             f"Ray cannot be told which models share which {card.name}\n"

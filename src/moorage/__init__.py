@@ -8,9 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from moorage.app.checking import check
     from moorage.app.estimating import estimate
+    from moorage.app.exporting import Export, export
     from moorage.app.planning import plan
     from moorage.app.serving import Server, serve
+    from moorage.formats.judging.verdict import Check
     from moorage.sizing.estimate import Estimate
     from moorage.spec.cluster import Cluster
     from moorage.spec.cluster_file import load_cluster
@@ -21,9 +24,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CannotRunError",
+    "Check",
     "Cluster",
     "Config",
     "Estimate",
+    "Export",
     "Finding",
     "Fix",
     "InputError",
@@ -33,7 +38,9 @@ __all__ = [
     "Rank",
     "Replica",
     "Server",
+    "check",
     "estimate",
+    "export",
     "load_cluster",
     "load_config",
     "plan",
@@ -41,6 +48,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "app.checking": ("check",),
+    "app.exporting": ("Export", "export"),
+    "formats.judging.verdict": ("Check",),
     "app.estimating": ("estimate",),
     "sizing.estimate": ("Estimate",),
     "app.planning": ("plan",),

@@ -65,6 +65,17 @@ def test_a_lesser_model_gives_way_to_a_first_replica_but_not_to_a_second():
     assert (sorted(where(after.replicas)), after.evicted) == (["x/1", "y/0"], ())
 
 
+def test_when_a_node_returns_only_the_crowded_move_to_it():
+    models = {"x": {"share": 0.3, "replicas": 2}}
+    _, crowded = after_losing("x", **models)
+    whole = problem(**models)
+    after = arrange(whole, Demand(crowded.replicas, whole.counts, {}, newcomers=frozenset("a")))
+    assert (sorted(where(after.replicas).values()), len(set(after.replicas) & set(crowded.replicas))) == (["a", "b"], 1)
+    assert arrange(
+        problem("abc", **models), Demand(after.replicas, whole.counts, {}, newcomers=frozenset("c"))
+    ).replicas == tuple(sorted(after.replicas, key=lambda each: each.index))
+
+
 def evicted_for_c(a, b, waited=0, now=100, priorities=(0, 0)):
     """a and b run on one card, each given as (ready since, load), and c has a request waiting."""
     sleeper = {"share": 0.45, "replicas": {"min": 0}}

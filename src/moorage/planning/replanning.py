@@ -21,7 +21,7 @@ from moorage.sizing.memory import host_bytes
 from moorage.sizing.profiles import Profile, profile_for
 from moorage.sizing.settings import Settings, settings_for
 from moorage.spec.cluster import Cluster
-from moorage.spec.config import Replicas
+from moorage.spec.config import Config, NodeConfig, Replicas
 from moorage.spec.findings import Code, Finding, error
 from moorage.spec.plan import Replica
 
@@ -40,8 +40,9 @@ def place_beside(
     if problem.config.spare == "cache" and not problem.config.survive:
         # Caches may grow only when the replicas that can still come are in the picture.
         have = Counter(replica.model for replica in staying)
-        to_come = {name: model.replicas.ceiling - have[name] for name, model in problem.config.placed_models.items()}
-        ranges = {name: Replicas(min=more.get(name, 0), max=most) for name, most in to_come.items() if most > 0}
+        ceilings = Counter({name: model.replicas.ceiling for name, model in problem.config.placed_models.items()})
+        to_come = (ceilings - have) | Counter(more)
+        ranges = {name: Replicas(min=more.get(name, 0), max=most) for name, most in to_come.items()}
         attempts.insert(0, (ranges, "cache"))
     for ranges, spare in attempts:
         search = Search(_smaller(problem, staying, ranges, lengths, spare))
@@ -112,6 +113,11 @@ def _takes(problem: Problem, replica: Replica) -> Counter[Device]:
         if rank.gpu is not None:
             takes[Device(rank.node)] += host_bytes(*as_run(problem, replica))
     return takes
+
+
+def with_drained(config: Config, nodes: Iterable[str]) -> Config:
+    drained = dict.fromkeys(nodes, NodeConfig(drain=True))
+    return config.model_copy(update={"nodes": config.nodes | drained}) if drained else config
 
 
 def with_taken(problem: Problem, cluster: Cluster, staying: Iterable[Replica]) -> Cluster:

@@ -1,11 +1,11 @@
 """Which replicas should be where, given those that run and the counts that are wanted. Pure."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 
 from moorage.planning.problem import Problem
-from moorage.planning.replanning import place_beside, still_placed, why_no_place, with_fewest
+from moorage.planning.replanning import place_beside, still_placed, why_no_place, with_drained, with_fewest
 from moorage.spec.findings import Finding
 from moorage.spec.plan import Replica
 
@@ -28,6 +28,8 @@ class Demand:
     lengths: Mapping[str, int]
     claims: tuple[Claim, ...] = ()
     """In the order they are served."""
+    newcomers: frozenset[str] = frozenset()
+    """The nodes that have joined or returned since the last arrangement."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,13 @@ class Arrangement:
 
 
 def arrange(problem: Problem, demand: Demand) -> Arrangement:
-    """What can stay, stays. Then come the missing `min` replicas, and then the claims."""
+    """What can stay, stays. Then come the missing `min` replicas, then the claims, and last the crowded."""
     draft = _Draft(problem, demand)
     draft.restore_minimums()
     for claim in demand.claims:
         draft.add_or_say_why(claim.model, demand.counts[claim.model], claim.may_evict)
+    if demand.newcomers and problem.config.placement == "spread":
+        draft.spread_onto(demand.newcomers)
     return Arrangement(tuple(draft.replicas), tuple(draft.evicted), tuple(draft.findings))
 
 
@@ -56,6 +60,16 @@ def above_min(problem: Problem, replicas: Sequence[Replica]) -> list[Replica]:
         if seen[replica.model] > problem.config.models[replica.model].replicas.min:
             surplus.append(replica)
     return surplus
+
+
+def _is_crowded(replica: Replica, others: Sequence[Replica]) -> bool:
+    """Whether it shares a card with any replica, or a node with every other replica of its model."""
+    cards = {(rank.node, rank.gpu) for rank in replica.ranks if rank.gpu is not None}
+    nodes = {rank.node for rank in replica.ranks}
+    beside = [any(rank.node in nodes for rank in each.ranks) for each in others if each.model == replica.model]
+    return (bool(beside) and all(beside)) or any(
+        (rank.node, rank.gpu) in cards for each in others for rank in each.ranks
+    )
 
 
 class _Draft:
@@ -86,6 +100,17 @@ class _Draft:
                 self.add({name: 1}, [*surplus, *lesser])
         for name in sorted(self._missing(), key=lambda name: -self._models[name].priority):
             self.add_or_say_why(name, self._models[name].replicas.min, surplus)
+
+    def spread_onto(self, nodes: Set[str]) -> None:
+        """A replica that had to crowd in with others moves to empty cards there, if it needs no more of them."""
+        elsewhere = [node.name for node in self._problem.cluster.nodes if node.name not in nodes]
+        only_there = replace(self._problem, config=with_drained(self._problem.config, elsewhere))
+        for replica in reversed(self._demand.placed):
+            others = [each for each in self.replicas if each != replica]
+            if replica in self.replicas and _is_crowded(replica, others):
+                [moved] = place_beside(only_there, self.replicas, {replica.model: 1}, self._demand.lengths) or [None]
+                if moved and len(moved.ranks) <= len(replica.ranks) and not _is_crowded(moved, others):
+                    self.replicas = [*others, replace(moved, index=replica.index)]
 
     def add(self, more: Mapping[str, int], may_evict: Sequence[Replica]) -> bool:
         """All of `more`, at the cost of the fewest evictions; or nothing."""

@@ -240,6 +240,7 @@ class Controller:
             self.journal.record(replica.name, "making room for another model")
             self._scales[replica.model] = replace(self._scales[replica.model], count=left[replica.model])
         self._last_planned = inputs
+        self.roster.newcomers.clear()
         self._unplaced = tuple(replace(each, severity=self._gravity(each, left)) for each in arrangement.findings)
         self.adopt(replace(intent, assignments=assignments, lengths=lengths))
 
@@ -255,7 +256,13 @@ class Controller:
         ]
         claims = claims_of(self.problem(), tenancies, self._scales, self._loads(), time.monotonic())
         counts = {name: scale.count for name, scale in self._scales.items()}
-        return Demand(tuple(each.replica for each in tenancies), counts, self.intent.lengths, claims)
+        return Demand(
+            tuple(each.replica for each in tenancies),
+            counts,
+            self.intent.lengths,
+            claims,
+            frozenset(self.roster.newcomers),
+        )
 
     def _loads(self) -> dict[str, Load]:
         return {name: Load(route.ongoing, route.queued, route.last_used) for name, route in self.routes.models.items()}

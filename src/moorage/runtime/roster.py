@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Set
 
+from moorage.planning.replanning import with_drained
 from moorage.runtime.assignment import CardId
 from moorage.runtime.fleet import Fleet
 from moorage.runtime.heartbeat import until_lost
@@ -11,7 +12,7 @@ from moorage.runtime.host import Host
 from moorage.runtime.journal import Journal
 from moorage.runtime.threads import off_the_loop
 from moorage.spec.cluster import Cluster
-from moorage.spec.config import Config, NodeConfig
+from moorage.spec.config import Config
 from moorage.spec.findings import CannotRunError, Code, Finding, Severity
 
 LOOK_FOR_NODES_SECONDS = 2
@@ -23,6 +24,8 @@ class Roster:
     def __init__(self, host: Host, cluster: Cluster, journal: Journal, tasks: asyncio.TaskGroup, fleet: Fleet) -> None:
         self.cluster = Cluster(())
         """Lost nodes stay in it, so that losing the last GPU does not turn it into a cluster of CPUs."""
+        self.newcomers: set[str] = set()
+        """Until the controller has planned with them."""
         self._host = host
         self._journal = journal
         self._tasks = tasks
@@ -47,8 +50,7 @@ class Roster:
 
     def without_lost(self, config: Config) -> Config:
         """To the planner, a lost node is a drained one."""
-        drained = dict.fromkeys(self._lost, NodeConfig(drain=True))
-        return config.model_copy(update={"nodes": config.nodes | drained}) if drained else config
+        return with_drained(config, self._lost)
 
     async def abandon_lost(self) -> None:
         while self._to_abandon:
@@ -90,6 +92,7 @@ class Roster:
         nodes = {node.name: node for node in surveyed.nodes if node.name not in self._to_abandon}
         for name in nodes.keys() - self._heartbeats.keys():
             if self.cluster.nodes:
+                self.newcomers.add(name)
                 self._journal.record(name, "is back" if self._lost.pop(name, None) else "has joined")
             self._heartbeats[name] = self._tasks.create_task(self._watch(name))
         self.cluster = Cluster(tuple(({node.name: node for node in self.cluster.nodes} | nodes).values()))

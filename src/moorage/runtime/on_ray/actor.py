@@ -1,5 +1,6 @@
 """The node agent as a Ray actor."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from moorage.runtime.agent import Agent, Sighting
+from moorage.runtime.heartbeat import BEAT_SECONDS
 
 CUT_OFF_AFTER_SECONDS = 12
 """Longer than the controller waits for a node, so that it has already sent the traffic elsewhere."""
@@ -27,10 +29,14 @@ class RemoteAgent(Agent):
         return super().observe()
 
     def _stop_when_cut_off(self) -> None:
-        while True:
-            time.sleep(1)
+        raylet = os.getppid()
+        while os.getppid() == raylet:
+            time.sleep(BEAT_SECONDS)
             if time.monotonic() - self._heard_at > CUT_OFF_AFTER_SECONDS:
                 self.close()
+        # An actor outlives its raylet, and Ray would take 14 s to tell the controller. Our exit tells it at once.
+        self.close()
+        os._exit(1)
 
 
 def _on_node(node_id: str) -> dict[str, Any]:

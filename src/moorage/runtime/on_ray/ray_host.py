@@ -1,5 +1,6 @@
 """A Ray cluster as a host: an agent on each node, and a lease on each card in use."""
 
+import atexit
 import time
 from collections.abc import Callable, Set
 from concurrent.futures import wait
@@ -23,7 +24,7 @@ from moorage.spec.config import Config
 from moorage.spec.findings import CannotRunError, Code, Finding, Severity, error
 
 SURVEY_SECONDS = 90
-CLOSE_SECONDS = 10
+CLOSE_SECONDS = 8
 GREETING_SECONDS = 30
 
 
@@ -102,8 +103,9 @@ class RayHost:
             self.hold({card for card in self._leases if card[0] != node})
 
     def close(self) -> None:
-        # With the head gone these calls never return; Ray then takes everything back when we exit.
-        wait([in_background(self._leave)], CLOSE_SECONDS)
+        # With the head gone these calls never return, and nor would the one that Ray makes at exit.
+        if wait([in_background(self._leave)], CLOSE_SECONDS).not_done:
+            atexit.unregister(ray.shutdown)
 
     def _leave(self) -> None:
         for name in list(self._members):

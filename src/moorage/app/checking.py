@@ -58,7 +58,7 @@ def _check(deployment: Deployment, cluster: Cluster | None, version: str | None,
     for engine in {id(engine): engine for engine in deployment.engines()}.values():
         release = version or engine.version
         if not release:
-            release = engine.usual_version or (installed() if id(engine) in on_host else None) or NEWEST_VLLM
+            release = (installed() if id(engine) in on_host else None) or NEWEST_VLLM
             skipped.append(
                 Skipped(f"any release of vLLM but {release}", "the deployment names none; pass --engine-version")
             )

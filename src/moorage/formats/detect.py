@@ -51,7 +51,7 @@ def tool_of(path: Path) -> str | None:
 
 def read_files(paths: Sequence[Path]) -> Deployment:
     """Raises `InputError` unless they hold some deployment."""
-    parts, manifests, problems = [], [], []
+    parts, manifests, problems = [], [], list[Finding]()
     for path in dict.fromkeys(paths):
         files = Files(path.parent)
         try:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from moorage.formats.card_selectors import Selector
 from moorage.formats.files import Files
 from moorage.formats.words import Word
 from moorage.spec.findings import Finding, Location
@@ -38,8 +39,6 @@ class Engine:
     files: Files = field(default_factory=Files)
     version: str | None = None
     """The vLLM release, where the deployment says."""
-    usual_version: str | None = None
-    """The release that this tool came with, for when nothing says."""
     prefix: str = "--"
     """What the tool writes before an option's name."""
     terms: Mapping[str, str] = field(default_factory=dict)
@@ -117,8 +116,7 @@ class Container:
 @dataclass(frozen=True)
 class Pod:
     containers: tuple[Container, ...]
-    cards: tuple[str, ...] = ()
-    """It runs only on these; on any when empty."""
+    cards: Selector = ()
     hosts: tuple[str, ...] = ()
     cards_location: Location = field(default_factory=Location)
 

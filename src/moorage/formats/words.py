@@ -9,8 +9,7 @@ from moorage.spec.findings import Code, InputError, Location, error
 _OPEN, _CLOSE = "\ue000", "\ue001"
 _GAP = re.compile(f"{_OPEN}([^{_CLOSE}]*){_CLOSE}")
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|KEY|APIKEY|SECRETS?|PASSWORD|PASSWD|PASS|PWD|CREDENTIALS?|AUTH|AUTHORIZATION|HEADERS|DSN)(_ID)?$",
-    re.I,
+    r"(^|_)(TOKEN|KEY|APIKEY|SECRETS?|PASSWORD|PASSWD|PASS|CREDENTIALS?|AUTH|AUTHORIZATION|HEADERS|DSN)(_|\d*$)", re.I
 )
 
 COMPUTED = f"{_OPEN}{_CLOSE}"

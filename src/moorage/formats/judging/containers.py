@@ -6,7 +6,7 @@ from dataclasses import replace
 from moorage.formats.form import Engine
 from moorage.formats.judging.ledger import Berth, Ledger, Run, Slot
 from moorage.formats.judging.limits import limit_findings
-from moorage.formats.judging.server import Server
+from moorage.formats.judging.server import Server, follows
 from moorage.formats.judging.terms import advice_for, counted, fault
 from moorage.formats.words import require_known
 from moorage.spec.cluster import Gpu
@@ -38,7 +38,7 @@ def is_uuid(card: str) -> bool:
 def seat_group(ledger: Ledger, berths: Sequence[Berth], others: Sequence[Berth], stays: bool = True) -> None:
     """Start the engines of containers that work together. `others` can be reached through Ray or --nnodes."""
     servers = [(berth, ledger.server(engine)) for berth in berths for engine in berth.container.engines]
-    leaders = [(berth, server) for berth, server in servers if not server.follows] or servers[:1]
+    leaders = [(berth, server) for berth, server in servers if not follows(server.engine)] or servers[:1]
     for berth, server in leaders:
         peers = [each for each in (*berths, *others) if each is not berth and (each.gpus or each.container.engines)]
         _Seating(ledger, berth, peers, stays).seat(server)
@@ -125,7 +125,7 @@ class _Seating:
     def _by_executor(
         self, server: Server, home: Berth, visible: tuple[Gpu, ...]
     ) -> list[tuple[Berth, tuple[Gpu, ...]]]:
-        elsewhere = server.follows or "data_parallel_rank" in server.engine.options
+        elsewhere = follows(server.engine) or "data_parallel_rank" in server.engine.options
         local = int(server.number("data_parallel_size_local", 1 if elsewhere else server.copies, most=1024))
         uses_ray = self._uses_ray(server, len(visible))
         wanted = server.ranks * (server.copies if uses_ray else local)

@@ -7,6 +7,7 @@ from moorage.formats.form import Container, Engine
 from moorage.formats.judging.containers import picked, seat_group
 from moorage.formats.judging.ledger import Berth, Ledger
 from moorage.formats.judging.memory import memory_findings
+from moorage.formats.judging.server import follows
 from moorage.formats.judging.terms import advice_for, counted, fault
 from moorage.spec.cluster import Gpu, Node
 from moorage.spec.findings import Code, Severity
@@ -46,20 +47,20 @@ def _faults(trial: Ledger, containers: Sequence[Container], node: Node) -> tuple
 
 def _seat_on(ledger: Ledger, containers: Sequence[Container], node: Node) -> None:
     engines = [engine for container in containers for engine in container.engines]
-    led = any(not ledger.server(engine).follows for engine in engines)
+    led = any(not follows(engine) for engine in engines)
     elsewhere = [each for each in ledger.cluster.nodes if each is not node and each.gpus]
     for container in containers:
         for engine in container.engines:
-            if led and ledger.server(engine).follows:
+            if led and follows(engine):
                 continue
             alone = replace(container, engines=(engine,))
             if berth := _berth(ledger, alone, node):
                 # The other nodes are taken to run the same container, joined by Ray or by --nnodes.
                 peers = [Berth(replace(alone, engines=(), ray=None), each, _given(alone, each)) for each in elsewhere]
-                seat_group(ledger, [berth], peers, stays=not _is_replaced(engine, engines))
+                seat_group(ledger, [berth], peers, stays=not is_replaced(engine, engines))
 
 
-def _is_replaced(engine: Engine, engines: Sequence[Engine]) -> bool:
+def is_replaced(engine: Engine, engines: Sequence[Engine]) -> bool:
     """Commands that each hold the terminal and the same port are alternatives, not neighbours."""
     return engine.foreground and any(each is not engine and _port(each) == _port(engine) for each in engines)
 

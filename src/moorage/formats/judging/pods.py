@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from moorage.formats.card_selectors import allows
 from moorage.formats.form import Pod, Workload
 from moorage.formats.judging.containers import seat_group
 from moorage.formats.judging.ledger import Berth, Ledger
 from moorage.formats.judging.terms import counted, fault
-from moorage.spec.catalogue import matches
 from moorage.spec.cluster import Gpu, Node
 from moorage.spec.findings import Code, Finding
 from moorage.spec.units import format_size
@@ -137,8 +137,7 @@ class _Scheduler:
     def _usable(self, room: _Room, pod: Pod) -> list[Gpu]:
         if self._names.intersection(pod.hosts) and room.node.name not in pod.hosts:
             return []
-        chosen = self._ledger.described and pod.cards
-        return [gpu for gpu in room.gpus if not chosen or any(matches(gpu.card, _plain(card)) for card in pod.cards)]
+        return [gpu for gpu in room.gpus if not self._ledger.described or allows(pod.cards, gpu.card)]
 
     def _choices(self, rooms: list[_Room], request: _Request) -> Iterator[tuple[list[_Room], Node, tuple[Gpu, ...]]]:
         """The largest cards first, and among those the fullest node."""
@@ -172,7 +171,8 @@ class _Scheduler:
         )
         if request.gpus and pod.cards and not any(usable):
             have = ", ".join(dict.fromkeys(gpu.card.name for room in self._empty for gpu in room.gpus)) or "none"
-            message = f"{workload.name} selects {' or '.join(pod.cards)}, and no node has such a card{pending}"
+            selected = " or ".join(" and ".join(map(str, rules)) for rules in pod.cards)
+            message = f"no node has a card that {workload.name} selects{pending} It asks for {selected}."
             return fault(
                 Code.RESOURCE_MISSING, name, pod.cards_location, message, f"select one of the cluster's cards: {have}"
             )
@@ -205,8 +205,3 @@ class _Scheduler:
             "run fewer pods, or add nodes",
             "to share a card, start the servers in one container",
         )
-
-
-def _plain(label: str) -> str:
-    """A card as the clouds and NVIDIA's operator label it, less what they add."""
-    return label.upper().removesuffix("-SHARED").replace("-MEGA", "").removesuffix("-VWS")

@@ -24,6 +24,7 @@ SAME_NAME = (
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel", "gpu_memory_utilization"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
 )
+MOST = 2**60
 _POOLING_TASKS = ("embed", "embedding", "classify", "score", "reward")
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -54,12 +55,6 @@ class Server:
         return max(int(self.number("nnodes", 1, most=1024)), 1)
 
     @property
-    def follows(self) -> bool:
-        """It holds some ranks of a server that another command leads."""
-        later = self.number("node_rank", 0) or self.number("data_parallel_start_rank", 0)
-        return bool(later or self.engine.get("headless"))
-
-    @property
     def executor(self) -> str | None:
         return "ray" if self.engine.get("worker_use_ray") else self.engine.get("distributed_executor_backend")
 
@@ -80,15 +75,8 @@ class Server:
     def offloaded_bytes(self) -> int:
         return int(self.number("cpu_offload_gb", 0) * GIB)
 
-    def number(self, option: str, default: float, most: float = 2**60) -> float:
-        """An option that Moorage's own config lacks. Suffixes are vLLM's: `8G` is binary, and `8g` decimal."""
-        term, where = self.engine.term(option), self.engine.locate(option)
-        text = require_known(str(self.engine.get(option, default)), term, where)
-        match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?)([kmgtKMGT]?)", text)
-        value = float(match[1]) * _SCALES[match[2]] if match else math.inf
-        if value > most:
-            raise InputError(error(Code.INVALID_INPUT, f"{term}: expected a number from 0 to {most:,}", location=where))
-        return value
+    def number(self, option: str, default: float, most: float = MOST) -> float:
+        return number_in(self.engine, option, default, most)
 
     def seeing(self, cards: int) -> "Server":
         """For a command that counts its cards and uses them all."""
@@ -97,6 +85,25 @@ class Server:
 
     def changed(self, **settings: Any) -> "Server":
         return replace(self, model=self.model.model_copy(update=settings))
+
+
+def number_in(engine: Engine, option: str, default: float, most: float = MOST) -> float:
+    """An option that Moorage's own config lacks. Suffixes are vLLM's: `8G` is binary, and `8g` decimal."""
+    term, where = engine.term(option), engine.locate(option)
+    text = require_known(str(engine.get(option, default)), term, where)
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?)([kmgtKMGT]?)", text)
+    value = float(match[1]) * _SCALES[match[2]] if match else math.inf
+    if value > most:
+        bounds = f"from 0 to {most:,}" if most < MOST else "that is 0 or more"
+        raise InputError(error(Code.INVALID_INPUT, f"{term}: expected a number {bounds}", location=where))
+    return value
+
+
+def follows(engine: Engine) -> bool:
+    """Whether it holds some ranks of a server that another command leads."""
+    if engine.get("headless"):
+        return True
+    return bool(number_in(engine, "node_rank", 0) or number_in(engine, "data_parallel_start_rank", 0))
 
 
 def model_keys(engine: Engine) -> dict[str, Any]:

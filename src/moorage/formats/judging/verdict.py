@@ -9,7 +9,7 @@ from moorage.formats.judging.machines import seat_machine
 from moorage.formats.judging.memory import memory_findings
 from moorage.formats.judging.pods import seat_workloads
 from moorage.formats.judging.serve import seat_applications
-from moorage.formats.judging.server import Server
+from moorage.formats.judging.server import Server, follows
 from moorage.formats.judging.settings import settings_findings, splits_further, unmodelled
 from moorage.formats.options import doubts_about
 from moorage.formats.words import spelled
@@ -52,7 +52,7 @@ def judge(deployment: Deployment, servers: Mapping[int, Server], cluster: Cluste
 def _judge_settings(ledger: Ledger, server: Server) -> bool:
     """Whether its memory is beside the point, or beyond us."""
     runs = [run for run in ledger.runs if run.server.engine is server.engine]
-    if server.follows and not runs:
+    if follows(server.engine) and not runs:
         return True
     for doubt in (*doubts_about(server.engine), *unmodelled(server)):
         (ledger.skipped if isinstance(doubt, Skipped) else ledger.findings).append(doubt)  # type: ignore[arg-type]

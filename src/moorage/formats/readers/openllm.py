@@ -8,7 +8,6 @@ from moorage.formats.shell.launchers import Command
 from moorage.formats.words import EVERY_GPU, require_known
 from moorage.spec.findings import Code, InputError, error
 
-USUAL_VLLM = "0.2.7"
 _KEPT = {
     **{name: name for name in ("model", "dtype", "max_model_len", "gpu_memory_utilization", "port")},
     "model_id": "model",
@@ -47,7 +46,6 @@ def engine_started_by(command: Command) -> Engine | None:
         options,
         env,
         command.files,
-        usual_version=USUAL_VLLM,
         terms=_TERMS,
         foreground=not command.background,
         left_out=tuple(f"--{name.replace('_', '-')}" for name in sorted(ignored)),

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
+from moorage.formats.card_selectors import CARD_LABELS, Rule
 from moorage.formats.files import Files, from_environment
 from moorage.formats.form import Container, Pod, Skipped
 from moorage.formats.readers.docker import DEFAULT_SHM_BYTES
@@ -14,12 +15,9 @@ from moorage.formats.tree import Tree
 from moorage.formats.words import Word, require_known, unset
 from moorage.spec.document import MAX_FILE_BYTES
 
+_HOST = "kubernetes.io/hostname"
 _WHOLE_GPUS = ("nvidia.com/gpu", "amd.com/gpu")
 _PART_OF_A_GPU = re.compile(r"nvidia\.com/(mig-|gpu\.shared|gpumem|vgpu)|vgpu|gpu-mem")
-_CARD_LABELS = (
-    *("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "karpenter.k8s.aws/instance-gpu-name"),
-    *("eks.amazonaws.com/instance-gpu-name", "k8s.amazonaws.com/accelerator"),
-)
 _SCALES = {"m": Decimal("0.001"), "": Decimal(1)}
 _SCALES |= {unit: Decimal(1000**power) for power, unit in enumerate("kMGTP", 1)}
 _SCALES |= {f"{unit}i": Decimal(1024**power) for power, unit in enumerate("KMGTP", 1)}
@@ -38,21 +36,22 @@ class Context:
 
 
 def read_pod(spec: Tree, context: Context) -> Pod:
-    cards, hosts = list(_selected(spec, _CARD_LABELS)), _selected(spec, ("kubernetes.io/hostname",))
+    labels, affinity = spec["nodeSelector"], spec["affinity"]["nodeAffinity"]
+    terms = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    always = [Rule(label, "In", (value.text,)) for label, value in labels.items()]
+    alternatives = [[*always, *map(_rule, term["matchExpressions"])] for term in terms] or [always]
+    cards = tuple(tuple(rule for rule in rules if rule.label in CARD_LABELS) for rules in alternatives)
+    on_hosts = (rule for rules in alternatives for rule in rules if (rule.label, rule.operator) == (_HOST, "In"))
     return Pod(
         tuple(read_container(each, spec, context) for each in spec["containers"]),
-        tuple(card.text for card in cards),
-        tuple(host.text for host in (*hosts, spec["nodeName"]) if host),
-        cards[0].location if cards else spec.location,
+        cards if all(cards) else (),
+        tuple(filter(None, (spec["nodeName"].text, *(host for rule in on_hosts for host in rule.values)))),
+        (next((labels[label] for label in CARD_LABELS if labels[label]), terms)).location,
     )
 
 
-def _selected(spec: Tree, labels: tuple[str, ...]) -> Iterator[Tree]:
-    yield from filter(None, (spec["nodeSelector"][label] for label in labels))
-    for term in spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]:
-        for rule in term["matchExpressions"]:
-            if rule["key"].text in labels and rule["operator"].text == "In":
-                yield from rule["values"]
+def _rule(written: Tree) -> Rule:
+    return Rule(written["key"].text, written["operator"].text, tuple(value.text for value in written["values"]))
 
 
 def read_container(written: Tree, spec: Tree, context: Context) -> Container:
@@ -136,7 +135,7 @@ def words_of(words: Tree, env: Mapping[str, Word]) -> list[Word]:
 
 
 def _expanded(value: Tree, env: Mapping[str, Word]) -> Word:
-    """Kubernetes fills in `$(NAME)` before any shell sees it. A name in capitals is taken for a variable, not a command."""
+    """Kubernetes fills in `$(NAME)` before any shell sees it. A name in capitals is no command."""
 
     def fill(match: re.Match[str]) -> str:
         if match[1] is None:

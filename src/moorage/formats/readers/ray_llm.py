@@ -9,8 +9,6 @@ from moorage.formats.readers import serve_options as serve
 from moorage.formats.readers.prompt_format import chat_template_for
 from moorage.formats.tree import Tree
 
-USUAL_VLLM = "0.4.1"
-"""The least that ray-llm's last requirements allow."""
 DEFAULT_TOKENS = 2048
 _TERMS = {
     "tensor_parallel_size": "scaling_config.num_workers",
@@ -44,7 +42,6 @@ def read_model(document: Tree, files: Files) -> Application:
         options,
         serve.variables_of(config["runtime_env"]),
         files,
-        usual_version=USUAL_VLLM,
         prefix="engine_kwargs.",
         terms=_TERMS,
         serving=serve.serving_of(deployment) | _requests(config["generation"]) | {"gpu": serve.cards_in(actor, bundle)},

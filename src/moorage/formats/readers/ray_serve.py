@@ -84,7 +84,8 @@ def read_llm_config(config: Tree, files: Files, application: Tree | None = None)
     name, source = loading["model_id"], loading["model_source"]
     source = (source["bucket_uri"] if source.has("bucket_uri") else source) or name
     options = {"model": Option(source.text, source.location), "served_model_name": Option(name.text, name.location)}
-    options |= {"tokenizer": Option(each.text, each.location) for each in [loading["tokenizer_source"]] if each}
+    if tokenizer := loading["tokenizer_source"]:
+        options["tokenizer"] = Option(tokenizer.text, tokenizer.location)
     options = options_of(config["engine_kwargs"]) | options
     runtime_envs = [
         *([application["runtime_env"]] if application else []),

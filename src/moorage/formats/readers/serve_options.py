@@ -28,7 +28,7 @@ def least_replicas(deployment: Tree) -> Tree:
 
 def serving_of(deployment: Tree) -> dict[str, Any]:
     scaling = {
-        _AUTOSCALING[key]: value.data
+        _AUTOSCALING[key]: _plain(value.number(0))
         for key, value in deployment["autoscaling_config"].items()
         if key in _AUTOSCALING and value
     }
@@ -38,6 +38,10 @@ def serving_of(deployment: Tree) -> dict[str, Any]:
     replicas = fixed.count(1) if fixed and fixed.data != "auto" else scaling
     limit = next((deployment[key].data for key in _LIMITS if deployment[key]), None)
     return {key: value for key, value in (("replicas", replicas), ("max_ongoing_requests", limit)) if value}
+
+
+def _plain(number: float) -> float:
+    return number if number % 1 else int(number)
 
 
 def left_out_of(deployment: Tree) -> Iterator[str]:

@@ -1,0 +1,71 @@
+"""The text of the imported moorage.yaml."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from moorage.formats.form import Deployment
+from moorage.formats.importing.entries import entries_of
+from moorage.formats.importing.entry import Entry
+from moorage.formats.importing.secrets import Secrets
+from moorage.formats.writers.yaml_text import comment, yaml_text
+from moorage.spec.config import ModelConfig
+from moorage.spec.document import Document
+from moorage.spec.findings import Code, InputError, error
+from moorage.spec.schema import validate
+
+_ORDER = ("model", "revision", "aliases", "replicas", "gpu")
+_LAST = ("defaults", "engine_args", "env", "chat_template")
+_WIDTH = 110
+
+
+def config_text(deployment: Deployment, folders: Mapping[str, str]) -> str:
+    entries, secrets = entries_of(deployment, folders), Secrets(deployment.engines())
+    if not entries:
+        message = "the deployment names its model only in its code, and Moorage runs none"
+        raise InputError(error(Code.INVALID_INPUT, message, "add it to the application's args, as model: ORG/NAME"))
+    blocks = [_block(entry, secrets) for entry in entries]
+    header = ["Written by `moorage import`. See where it would go with `moorage plan FILE --gpus CARDS`."]
+    if variables := ", ".join(dict.fromkeys(secrets.variables)):
+        header.append(f"No secret was copied. Set these in the environment: {variables}.")
+    header += (
+        f"Not imported: {secrets.in_comment(each.what)} ({secrets.in_comment(each.why)})."
+        for each in dict.fromkeys(deployment.skipped)
+    )
+    return f"{_comment(header)}models:\n{textwrap.indent(chr(10).join(blocks), '  ', lambda line: line != chr(10))}"
+
+
+def _block(entry: Entry, secrets: Secrets) -> str:
+    keys = {
+        key: value
+        for key, value in entry.keys.items()
+        if value not in (None, {}, [], "") and (key, value) != ("replicas", 1)
+    }
+    _drop_refused(entry, keys)
+    ordered = sorted(
+        keys, key=lambda key: _ORDER.index(key) if key in _ORDER else 10 + _LAST.index(key) if key in _LAST else 9
+    )
+    cleaned = secrets.cleaned({key: keys[key] for key in ordered}, "")
+    name = "model" if secrets.holds_one(entry.name) else secrets.in_comment(entry.name)
+    return _comment(list(_notes(entry, secrets))) + yaml_text({name: cleaned})
+
+
+def _drop_refused(entry: Entry, keys: dict[str, Any]) -> None:
+    """What the old tool did in front of the engine has not been through Moorage's own rules yet."""
+    for key in keys.keys() & {"replicas", "max_ongoing_requests", "defaults", "adapters", "aliases", "tokenizer"}:
+        try:
+            validate(ModelConfig, Document({"model": "any", key: keys[key]}))
+        except InputError as refused:
+            del keys[key]
+            entry.drop(key, refused.findings[0].message)
+
+
+def _notes(entry: Entry, secrets: Secrets) -> Iterator[str]:
+    for why, dropped in entry.dropped.items():
+        yield f"Dropped {', '.join(map(secrets.in_comment, dropped))}: {why}."
+    yield from (f"Changed: {secrets.in_comment(change)}." for change in entry.changes)
+
+
+def _comment(notes: list[str]) -> str:
+    wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return comment(line for note in notes for line in wrapper.wrap(note))

@@ -7,10 +7,10 @@ from support.serving import EXAMPLE_MODELS
 from moorage.app.planning import read_shapes
 from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
-from moorage.runtime.arranging import Demand, arrange
-from moorage.runtime.rollout import roll_out
-from moorage.runtime.scaling import Load, Scale
-from moorage.runtime.turns import Tenancy, claims_of
+from moorage.runtime.decisions.arranging import Demand, arrange
+from moorage.runtime.decisions.rollout import roll_out
+from moorage.runtime.decisions.scaling import Load, Scale
+from moorage.runtime.decisions.turns import Tenancy, claims_of
 from moorage.spec.catalogue import find_card
 from moorage.spec.cluster import Cluster, Gpu, Node
 from moorage.spec.config_file import load_config

@@ -1,8 +1,8 @@
 from support.instances import assigned, replica
 
 from moorage.engines.causes import Cause
-from moorage.runtime.instance import Instance, Move, Phase, after
-from moorage.runtime.reconcile import Seen, reconcile
+from moorage.runtime.decisions.instance import Instance, Move, Phase, after
+from moorage.runtime.decisions.reconcile import Seen, reconcile
 from moorage.spec.config import ModelConfig
 from moorage.spec.findings import Code
 

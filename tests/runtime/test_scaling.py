@@ -1,7 +1,7 @@
 import random
 from itertools import groupby
 
-from moorage.runtime.scaling import Load, Scale, rescale
+from moorage.runtime.decisions.scaling import Load, Scale, rescale
 from moorage.spec.config import ModelConfig
 
 

@@ -8,8 +8,8 @@ from itertools import count
 from support.instances import assigned, replica
 
 from moorage.engines.causes import Cause
-from moorage.runtime.instance import HOLDS_MEMORY, Instance, Phase, after
-from moorage.runtime.reconcile import Seen, reconcile
+from moorage.runtime.decisions.instance import HOLDS_MEMORY, Instance, Phase, after
+from moorage.runtime.decisions.reconcile import Seen, reconcile
 from moorage.spec.findings import Code
 
 CARDS = [("a", 0), ("a", 1), ("b", 0)]

@@ -8,9 +8,9 @@ from typing import Any
 from moorage.app.preparing import prepare
 from moorage.runtime.applying import apply
 from moorage.runtime.controller import Controller
+from moorage.runtime.decisions.rollout import changes_between
 from moorage.runtime.journal import Journal
 from moorage.runtime.reporting import model_status, unplaced
-from moorage.runtime.rollout import changes_between
 from moorage.runtime.routes import Routes
 from moorage.runtime.threads import off_the_loop
 from moorage.spec.change import ApplyRequest, Outcome

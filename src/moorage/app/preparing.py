@@ -6,12 +6,12 @@ from moorage.app.planning import read_shapes
 from moorage.engines.releases import too_old
 from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
+from moorage.runtime.decisions.rollout import runs_the_same
 from moorage.runtime.deployment import Deployment
 from moorage.runtime.hardware import usable_ram
 from moorage.runtime.host import Host
 from moorage.runtime.pinning import pin_sources
 from moorage.runtime.rehearsal import check_ram
-from moorage.runtime.rollout import runs_the_same
 from moorage.spec.config import Config
 from moorage.spec.findings import CannotRunError, InputError, Verdict, verdict_of
 from moorage.spec.plan import Plan

@@ -16,7 +16,7 @@ from moorage.app.preparing import first_plan, prepare
 from moorage.gateway.access import load_access
 from moorage.gateway.server import Gateway, listen
 from moorage.runtime.controller import Controller
-from moorage.runtime.instance import Phase
+from moorage.runtime.decisions.instance import Phase
 from moorage.runtime.journal import Journal
 from moorage.runtime.reporting import failures
 from moorage.runtime.routes import Routes

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from moorage.runtime.controller import Controller
+from moorage.runtime.decisions.instance import Phase
+from moorage.runtime.decisions.rollout import changes_between, roll_out
 from moorage.runtime.deployment import Deployment
 from moorage.runtime.heartbeat import BEAT_SECONDS
-from moorage.runtime.instance import Phase
 from moorage.runtime.reporting import failure_of
-from moorage.runtime.rollout import changes_between, roll_out
 from moorage.runtime.threads import off_the_loop
 from moorage.spec.change import Outcome
 from moorage.spec.findings import CannotRunError, Code, Finding, Verdict, error

@@ -16,21 +16,21 @@ import aiohttp
 from moorage.planning.problem import Problem
 from moorage.planning.room import empty_room
 from moorage.runtime import reporting
-from moorage.runtime.arranging import Demand, arrange
 from moorage.runtime.assignment import Assignment, assign
+from moorage.runtime.decisions.arranging import Demand, arrange
+from moorage.runtime.decisions.instance import HOLDS_MEMORY, Instance, Phase
+from moorage.runtime.decisions.reconcile import Device
+from moorage.runtime.decisions.scaling import Load, Scale, rescale
+from moorage.runtime.decisions.turns import Tenancy, claims_of
 from moorage.runtime.deployment import Deployment
 from moorage.runtime.fleet import Fleet
 from moorage.runtime.heartbeat import BEAT_SECONDS
 from moorage.runtime.host import Host
-from moorage.runtime.instance import HOLDS_MEMORY, Instance, Phase
 from moorage.runtime.journal import Journal
-from moorage.runtime.reconcile import Device
 from moorage.runtime.rehearsal import stand_in_for
 from moorage.runtime.roster import Roster
 from moorage.runtime.routes import Routes
-from moorage.runtime.scaling import Load, Scale, rescale
 from moorage.runtime.threads import off_the_loop
-from moorage.runtime.turns import Tenancy, claims_of
 from moorage.spec.cluster import Cluster
 from moorage.spec.findings import CannotRunError, Code, Finding, Severity
 from moorage.spec.plan import Plan, Replica

@@ -11,12 +11,12 @@ import aiohttp
 from moorage.engines.causes import Cause
 from moorage.runtime.agent import Agent, Sighting
 from moorage.runtime.assignment import Assignment
+from moorage.runtime.decisions.instance import Instance, Move, Phase, after
+from moorage.runtime.decisions.reconcile import Device, Seen, reconcile
 from moorage.runtime.heartbeat import BEAT_SECONDS
 from moorage.runtime.host import Host, NodeError
-from moorage.runtime.instance import Instance, Move, Phase, after
 from moorage.runtime.journal import Journal
 from moorage.runtime.pinning import hub_token
-from moorage.runtime.reconcile import Device, Seen, reconcile
 from moorage.runtime.run import Run
 from moorage.spec.findings import Code
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 
-from moorage.runtime.instance import Instance, Phase
+from moorage.runtime.decisions.instance import Instance, Phase
 from moorage.runtime.routes import Route
 from moorage.runtime.run import Run
 from moorage.spec.config import Config

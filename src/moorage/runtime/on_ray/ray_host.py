@@ -1,6 +1,7 @@
 """A Ray cluster as a host: an agent on each node, and a lease on each card in use."""
 
 import atexit
+import os
 import time
 from collections.abc import Callable, Set
 from concurrent.futures import wait
@@ -103,9 +104,9 @@ class RayHost:
             self.hold({card for card in self._leases if card[0] != node})
 
     def close(self) -> None:
-        # With the head gone these calls never return, and nor would the one that Ray makes at exit.
         if wait([in_background(self._leave)], CLOSE_SECONDS).not_done:
-            atexit.unregister(ray.shutdown)
+            # The head is gone. Ray will end this process within a minute, and would hang in its exit handlers till then.
+            atexit.register(os._exit, 1)
 
     def _leave(self) -> None:
         for name in list(self._members):

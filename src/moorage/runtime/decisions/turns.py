@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from moorage.planning.problem import Problem
-from moorage.runtime.arranging import Claim, above_min
-from moorage.runtime.scaling import Load, Scale
+from moorage.runtime.decisions.arranging import Claim, above_min
+from moorage.runtime.decisions.scaling import Load, Scale
 from moorage.spec.plan import Replica
 
 IDLE_AFTER_SECONDS = 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moorage.engines.causes import Cause
 from moorage.runtime.assignment import Assignment
-from moorage.runtime.instance import HOLDS_MEMORY, Instance, Move, Phase, after
+from moorage.runtime.decisions.instance import HOLDS_MEMORY, Instance, Move, Phase, after
 from moorage.spec.findings import Code
 from moorage.spec.units import format_duration
 

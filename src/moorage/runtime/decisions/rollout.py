@@ -8,8 +8,8 @@ from moorage.engines.releases import too_old
 from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
 from moorage.planning.replanning import place_beside, still_placed, with_fewest, with_taken
-from moorage.runtime.arranging import above_min
 from moorage.runtime.assignment import Assignment
+from moorage.runtime.decisions.arranging import above_min
 from moorage.spec.change import Change, ChangeKind
 from moorage.spec.config import Config, ModelConfig
 from moorage.spec.findings import Finding, Verdict

@@ -105,6 +105,11 @@ async def test_a_key_sees_and_uses_only_its_models(rig):
     assert "secret" not in (await rig.chat(key="w", model="secrets")).json["error"]["message"].replace("secrets", "")
 
 
+async def test_a_mistyped_model_in_the_key_file_is_pointed_out(rig):
+    await rig.start(keys={"team": {"key": "sk-team", "models": ["chat", "chta"]}})
+    assert [event.text for event in rig.journal.events] == ["team lists models that are not served: chta"]
+
+
 async def test_a_key_past_its_rate_gets_a_429_and_others_do_not(rig):
     await rig.start(keys=KEYS | {"slow": {"key": "s", "requests_per_minute": 2}})
     answers = [await rig.chat(key="s") for _ in range(3)]

@@ -65,6 +65,10 @@ class Access:
     def needs_key(self) -> bool:
         return self.api_key is not None or self.key_file is not None
 
+    @property
+    def clients(self) -> list[Client]:
+        return list(self._clients.values())
+
     def identify(self, secret: str) -> Client | None:
         """Only digests are compared, so the time taken says nothing about a key."""
         return self._clients.get(_digest(secret))

@@ -79,6 +79,7 @@ class Gateway:
             logger=_protocol_logger(),
         )
         self._keep_token(sock.getsockname()[1])
+        self._tell_of_unknown_models()
         runner = web.ServerRunner(server, shutdown_timeout=CLOSING_SECONDS)
         await runner.setup()
         self._on_close.push_async_callback(runner.cleanup)
@@ -95,6 +96,9 @@ class Gateway:
             self._access.reload()
         except InputError as invalid:
             return invalid.findings
+        if self._access.key_file:
+            self._journal.record("keys", f"read again from {self._access.key_file}")
+            self._tell_of_unknown_models()
         return ()
 
     async def close(self) -> None:
@@ -132,6 +136,12 @@ class Gateway:
             self._traffic.sample(time.monotonic())
             stalled.drop(time.monotonic())
             await asyncio.sleep(SAMPLE_SECONDS)
+
+    def _tell_of_unknown_models(self) -> None:
+        """It is no error, since a later `apply` may add the model. More often it is a slip."""
+        for client in self._access.clients:
+            if unknown := sorted((client.models or set()) - self._routes.by_name.keys()):
+                self._journal.record("keys", f"{client.name} lists models that are not served: {', '.join(unknown)}")
 
     def _keep_token(self, port: int) -> None:
         if not self._access.token_is_generated:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from moorage.formats.detect import read_command, read_files
 from moorage.formats.form import Deployment, Skipped
 from moorage.formats.judging.fit import as_run
 from moorage.formats.judging.server import Server, model_config, model_keys
 from moorage.formats.judging.verdict import Check, judge
+from moorage.formats.reading import read_command, read_files
 from moorage.formats.sources import folder_not_here, is_gguf, source_of
 from moorage.runtime.installed import installed_engines
 from moorage.sizing.hub import read_model

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moorage.formats.detect import is_command, read_command, read_files
+from moorage.formats.detect import is_command
 from moorage.formats.importing.text import config_text
+from moorage.formats.reading import read_command, read_files
 from moorage.spec.findings import Report
 
 

@@ -26,7 +26,7 @@ def ray_node(gpus: int, resources: Mapping[str, float]) -> RayNode:
 
 
 def _units(amount: float) -> int:
-    return int(amount * UNIT)
+    return round(amount * UNIT)
 
 
 def take(node: RayNode, bundle: Bundle) -> tuple[RayNode, tuple[int, ...]] | None:

@@ -39,7 +39,7 @@ def claim_of(application: Application, server: Server | None) -> Claim:
     bundles, ranks = application.bundles, server.ranks if server else 1
     in_actor = server is None or server.executor in ("mp", "uni") or (ranks == 1 and server.executor != "ray")
     # An actor that only the code describes is taken to ask for what its engine needs.
-    actor = application.actor or {"GPU": ranks * (in_actor and server is not None)}
+    actor = application.actor or {"CPU": 1, "GPU": ranks * (in_actor and server is not None)}
     idle = actor.get("GPU", 0)
     if application.tool == "serve-llm":
         first = {name: actor.get(name, 0) + amount for name, amount in bundles[0].items()} if bundles else {}
@@ -77,7 +77,10 @@ def claim_findings(claim: Claim) -> Iterator[Finding]:
 def _actor_in_bundle(application: Application, actor: Resources) -> Iterator[Finding]:
     for name, amount in actor.items():
         if amount > (has := application.bundles[0].get(name, 0)):
-            message = f"the actor of {application.name} asks for {amount:g} {name}, and the first bundle has {has:g}\nServe puts the actor in that bundle."
+            message = (
+                f"the actor of {application.name} asks for {amount:g} {name}, and the first bundle has {has:g}\n"
+                "Serve puts the actor in that bundle."
+            )
             advice = f"add {name}: {amount:g} to the first of placement_group_bundles, or take it off ray_actor_options"
             yield fault(Code.WORKER_EXCEEDS_BUNDLE, application.name, application.locate("bundles"), message, advice)
 
@@ -101,10 +104,16 @@ def _workers_in_bundles(claim: Claim, server: Server) -> Iterator[Finding]:
     worker, old = worker_gpus(application, server), application.tool == "ray-llm"
     whole = "set num_gpus_per_worker to 1" if old else f"give it {counted(server.ranks, 'bundle')} of GPU: 1"
     if len(amounts) < server.ranks:
-        message = f"{server.name} has {counted(server.ranks, 'rank')} and {counted(len(amounts), 'bundle')} with a GPU\nvLLM puts one worker in each."
+        message = (
+            f"{server.name} has {counted(server.ranks, 'rank')} and {counted(len(amounts), 'bundle')} with a GPU\n"
+            "vLLM puts one worker in each."
+        )
         yield fault(Code.TOO_FEW_GPUS, server.name, where, message, whole)
     if amounts and max(amounts) > 1:
-        message = f"a bundle of {server.name} holds {max(amounts):g} GPUs\nvLLM matches each worker to a bundle of at most one, and refuses any other."
+        message = (
+            f"a bundle of {server.name} holds {max(amounts):g} GPUs\n"
+            "vLLM matches each worker to a bundle of at most one, and refuses any other."
+        )
         yield fault(
             Code.WORKER_EXCEEDS_BUNDLE,
             server.name,

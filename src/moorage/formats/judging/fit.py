@@ -54,10 +54,14 @@ class RankFit:
 
     @property
     def spare(self) -> int:
-        """Negative when it does not start. A fixed cache is known exactly, so it needs no margin of its own."""
+        """Negative when it does not start."""
         if self.fixed_cache is None:
             return self.left - self.need
         return self.left - self.fixed_cache if self.fixed_cache >= self.need else self.fixed_cache - self.need
+
+    @property
+    def is_too_heavy(self) -> bool:
+        return self.weights > (self.budget if self.fixed_cache is None else self.room)
 
     @property
     def is_safe(self) -> bool:

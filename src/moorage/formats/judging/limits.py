@@ -55,8 +55,8 @@ def _node_memory(server: Server, berth: Berth, ranks: int) -> Iterator[Finding]:
     swap = int(server.number("swap_space", DEFAULT_SWAP_GIB) * GIB) * (server.model.tensor_parallel_size or 1)
     if server.profile.release < CHECKS_SWAP_UNTIL and swap > MOST_SWAP_SHARE * memory:
         message = (
-            f"{server.name} sets aside {format_size(swap)} of RAM for swap, and {berth.node.name} has {format_size(memory)}\n"
-            f"vLLM {server.profile.version} refuses more than {MOST_SWAP_SHARE:.0%}."
+            f"{server.name} sets aside {format_size(swap)} of RAM for swap\n"
+            f"vLLM {server.profile.version} refuses more than {MOST_SWAP_SHARE:.0%} of the {format_size(memory)} there."
         )
         yield fault(Code.HOST_MEMORY_TOO_SMALL, server.name, where, message, f"set {term} to 0")
     elif (need := host_need(server, berth, ranks)) > memory:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moorage.formats.form import Container, Engine
-from moorage.formats.judging.containers import picked, seat_group
+from moorage.formats.judging.containers import seat_group
 from moorage.formats.judging.ledger import Berth, Ledger
 from moorage.formats.judging.memory import memory_findings
 from moorage.formats.judging.server import follows
 from moorage.formats.judging.terms import advice_for, counted, fault
-from moorage.spec.cluster import Gpu, Node
+from moorage.formats.judging.visibility import given_by_docker
+from moorage.spec.cluster import Node
 from moorage.spec.findings import Code, Severity
 
 MAX_NODES_TRIED = 8
@@ -18,74 +19,64 @@ DEFAULT_PORT = "8000"
 
 def seat_machine(ledger: Ledger, containers: Sequence[Container]) -> None:
     """On the node that suits it best, since whoever wrote it will run it there."""
-    in_use = {slot.node for run in ledger.runs for slot in run.slots}
-    ranked = sorted(
-        ledger.cluster.nodes,
-        key=lambda node: (not node.gpus, node.name in in_use, -sum(gpu.card.total_bytes for gpu in node.gpus)),
-    )
-    kinds: dict[object, Node] = {}
-    for node in ranked:
-        kinds.setdefault((node.gpus, node.memory_bytes, node.name in in_use), node)
-    candidates = [node for node in kinds.values() if node.gpus][: MAX_NODES_TRIED if ledger.described else 1] or ranked[
-        :1
-    ]
-    best = (
-        min(candidates, key=lambda node: _faults(ledger.trial(), containers, node)) if candidates[1:] else candidates[0]
-    )
+    first, *others = _candidates(ledger)
+    best = min([first, *others], key=lambda node: _trouble(ledger.trial(), containers, node)) if others else first
     _seat_on(ledger, containers, best)
 
 
-def _faults(trial: Ledger, containers: Sequence[Container], node: Node) -> tuple[bool, bool]:
-    before = len(trial.findings) + len(list(memory_findings(trial.runs, with_fixes=False)))
-    errors = sum(
-        each.severity is Severity.ERROR for each in (*trial.findings, *memory_findings(trial.runs, with_fixes=False))
-    )
+def _candidates(ledger: Ledger) -> list[Node]:
+    """One of each kind: idle ones first, and then the largest."""
+    in_use = {slot.node for run in ledger.runs for slot in run.slots}
+    nodes = [node for node in ledger.cluster.nodes if node.gpus] or ledger.cluster.nodes
+    kinds: dict[object, Node] = {}
+    for node in sorted(nodes, key=lambda node: (node.name in in_use, -sum(gpu.card.total_bytes for gpu in node.gpus))):
+        kinds.setdefault((node.gpus, node.memory_bytes, node.name in in_use), node)
+    return list(kinds.values())[: MAX_NODES_TRIED if ledger.described else 1]
+
+
+def _trouble(trial: Ledger, containers: Sequence[Container], node: Node) -> tuple[int, int]:
     _seat_on(trial, containers, node)
-    after = [*trial.findings, *memory_findings(trial.runs, with_fixes=False)]
-    return sum(each.severity is Severity.ERROR for each in after) > errors, len(after) > before
+    findings = [*trial.findings, *memory_findings(trial.runs, with_fixes=False)]
+    return sum(finding.severity is Severity.ERROR for finding in findings), len(findings)
 
 
 def _seat_on(ledger: Ledger, containers: Sequence[Container], node: Node) -> None:
     engines = [engine for container in containers for engine in container.engines]
-    led = any(not follows(engine) for engine in engines)
-    elsewhere = [each for each in ledger.cluster.nodes if each is not node and each.gpus]
+    led = not all(map(follows, engines))
+    workers = [Berth(each, node, given_by_docker(each, node)) for each in containers if each.ray and not each.engines]
     for container in containers:
-        for engine in container.engines:
-            if led and follows(engine):
-                continue
+        for engine in (each for each in container.engines if not (led and follows(each))):
             alone = replace(container, engines=(engine,))
             if berth := _berth(ledger, alone, node):
-                # The other nodes are taken to run the same container, joined by Ray or by --nnodes.
-                peers = [Berth(replace(alone, engines=(), ray=None), each, _given(alone, each)) for each in elsewhere]
-                seat_group(ledger, [berth], peers, stays=not is_replaced(engine, engines))
+                seat_group(ledger, [berth], [*workers, *_twins(ledger, berth)], stays=not is_replaced(engine, engines))
+
+
+def _twins(ledger: Ledger, berth: Berth) -> list[Berth]:
+    """The other nodes are taken to run the same container, for Ray or --nnodes to reach."""
+    server, twin = ledger.server(berth.container.engines[0]), replace(berth.container, engines=(), ray=None)
+    if not (ledger.described or server.executor == "ray" or server.nodes > 1 or berth.container.ray):
+        return []
+    nodes = (node for node in ledger.cluster.nodes if node is not berth.node)
+    return [Berth(twin, node, given_by_docker(twin, node)) for node in nodes]
 
 
 def is_replaced(engine: Engine, engines: Sequence[Engine]) -> bool:
     """Commands that each hold the terminal and the same port are alternatives, not neighbours."""
-    return engine.foreground and any(each is not engine and _port(each) == _port(engine) for each in engines)
+    rivals = (each for each in engines if each is not engine and each.foreground)
+    return engine.foreground and any(_port(each) == _port(engine) for each in rivals)
 
 
 def _port(engine: Engine) -> str:
     return str(engine.get("published_port") or engine.get("port", DEFAULT_PORT))
 
 
-def _given(container: Container, node: Node) -> tuple[Gpu, ...]:
-    """Docker counts from the first card for every container, so two that each ask for one get the same."""
-    return picked(node.gpus, container.gpus) if isinstance(container.gpus, tuple) else node.gpus[: container.gpus]
-
-
 def _berth(ledger: Ledger, container: Container, node: Node) -> Berth | None:
-    gpus = _given(container, node)
-    asked = len(set(container.gpus)) if isinstance(container.gpus, tuple) else container.gpus or 0
-    if len(gpus) >= asked:
-        return Berth(container, node, tuple(sorted(gpus, key=lambda gpu: gpu.index)))
+    gpus, asked = given_by_docker(container, node), container.gpus or 0
+    if len(gpus) >= (len(set(asked)) if isinstance(asked, tuple) else asked):
+        return Berth(container, node, gpus)
     name = container.engines[0].name
-    which = f"cards {', '.join(container.gpus)}" if isinstance(container.gpus, tuple) else counted(asked, "card")
-    has = (
-        f"{node.name} has {counted(len(node.gpus), 'card')}, counted from 0"
-        if ledger.described
-        else "that names no cards"
-    )
+    which = f"cards {', '.join(asked)}" if isinstance(asked, tuple) else counted(asked, "card")
+    has = f"{node.name} has {len(node.gpus)}, counted from 0" if ledger.described else "no machine has those"
     message = f"the container of {name} asks for {which}, and {has}\nDocker does not start it."
     advice = advice_for(container, "gpus", len(node.gpus)) if node.gpus and ledger.described else ""
     ledger.findings.append(fault(Code.TOO_FEW_GPUS, name, container.locate("gpus"), message, advice))

@@ -1,11 +1,11 @@
 """The nodes that Ray would see, and why it leaves a request pending."""
 
+import json
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 
-from moorage.formats.form import Container
-from moorage.formats.judging.bundles import RayNode, ray_node, reserve
+from moorage.formats.form import Application, Container
+from moorage.formats.judging.bundles import UNIT, RayNode, ray_node, reserve
 from moorage.formats.judging.claims import Claim, Group
 from moorage.formats.judging.ledger import Berth, Ledger
 from moorage.formats.judging.terms import counted, fault
@@ -15,6 +15,7 @@ from moorage.spec.findings import Code, Finding, Location
 
 AMPLE = 2.0**60
 CARD_RESOURCE = "accelerator_type:"
+_PENDING = "Ray raises nothing, and the replica stays pending."
 _SIZED = re.compile(r"-\d+GB?$", re.I)
 
 
@@ -32,10 +33,10 @@ def ray_nodes(ledger: Ledger, berths: Sequence[Berth], asked: Collection[str]) -
         amounts = {name: AMPLE for name in asked if declared is None and not name.startswith(CARD_RESOURCE)}
         amounts |= {"CPU": node.cpus or AMPLE, "memory": node.memory_bytes or AMPLE}
         for name in (each for each in asked if each.startswith(CARD_RESOURCE) and berth.gpus):
-            if not ledger.described or _is_called(
-                berth.gpus[0].card, name.removeprefix(CARD_RESOURCE), declared is None
-            ):
-                amounts[name] = 1 if ledger.described else AMPLE
+            if not ledger.described:
+                amounts[name] = AMPLE
+            elif _is_called(berth.gpus[0].card, name.removeprefix(CARD_RESOURCE), declared is None):
+                amounts[name] = 1
         amounts |= declared or {}
         nodes.append(ray_node(min(len(berth.gpus), int(amounts.pop("GPU", AMPLE))), amounts))
     return nodes
@@ -46,61 +47,54 @@ def _is_called(card: Card, kind: str, may_be_declared: bool) -> bool:
     return matches(card, kind) and (may_be_declared or not _SIZED.search(kind))
 
 
-def resources_of(claims: Iterable[Claim]) -> set[str]:
-    return {
-        name
-        for claim in claims
-        for group in claim.groups
-        for bundle in group.bundles
-        for name, amount in bundle.items()
-        if amount
-    }
+def resources_of(groups: Iterable[Group]) -> set[str]:
+    return {name for group in groups for bundle in group.bundles for name, amount in bundle.items() if amount}
 
 
-def why_pending(
-    claim: Claim, group: Group, nodes: Sequence[RayNode], empty: Sequence[RayNode], claims: Sequence[Claim]
-) -> Finding:
-    application, cards = claim.application, sum(len(node.cards) for node in empty)
-    name, pending = application.name, "Ray raises nothing, and the replica stays pending."
-    others = sorted(resources_of([replace(claim, groups=(group,))]) - {"GPU"})
-    if missing := next((each for each in others if not any(node.resources.get(each) for node in empty)), None):
-        advice = f"declare it on the nodes that should run it: ray start --resources='{{\"{missing}\": 1}}'"
-        own = (
-            "Ray declares only accelerator_type:FAMILY by itself, such as accelerator_type:A100. "
-            * missing.startswith("accelerator")
+def why_pending(claim: Claim, group: Group, left: Sequence[RayNode], empty: Sequence[RayNode], total: float) -> Finding:
+    """`left` is what the nodes had when the group came, and `total` the GPUs that all replicas ask for."""
+    application, cards = claim.application, [len(node.cards) for node in empty]
+    if lacking := _missing(application, group, empty) or _used_up(application, group, left):
+        return lacking
+    name, amounts = application.name, [bundle.get("GPU", 0) for bundle in group.bundles]
+    too_strict = group.strategy.startswith("STRICT") and reserve(left, group.bundles, "PACK")
+    if too_strict or max(cards) < max(amounts) <= sum(cards):
+        how = f"its strategy is {group.strategy}" if too_strict else "an actor or a bundle cannot span nodes"
+        message = (
+            f"a replica of {name} does not fit the nodes\n"
+            f"It asks for {counted(sum(amounts), 'GPU')}, and {how}. The largest node has {max(cards)}. {_PENDING}"
         )
-        message = f"{name} asks for the resource {missing}, which no node has\n{own}{pending}"
-        return fault(Code.RESOURCE_MISSING, name, application.locate(missing), message, advice, "or stop asking for it")
-    if short := next(
-        (
-            each
-            for each in others
-            if not each.startswith(CARD_RESOURCE) and reserve(nodes, _without(group, each), group.strategy)
-        ),
-        None,
-    ):
-        amount = sum(bundle.get(short, 0) for bundle in group.bundles)
-        message = f"a replica of {name} asks for {amount:g} {short}, more than is left where it could run\n{pending}"
-        return fault(
-            Code.RESOURCE_MISSING, name, application.locate(short), message, f"ask for less {short}, or add some"
-        )
-    amounts = [bundle.get("GPU", 0) for bundle in group.bundles]
-    loosely = reserve(nodes, group.bundles, "PACK") if group.strategy.startswith("STRICT") else None
-    if loosely or (max(len(node.cards) for node in empty) < max(amounts) <= cards):
-        how = f"its strategy is {group.strategy}" if loosely else "an actor or a bundle is on one node"
-        message = f"no {'set of nodes' if group.strategy == 'STRICT_SPREAD' else 'node'} has room for a replica of {name}\nIt asks for {counted(sum(amounts), 'GPU')}, and {how}. {pending}"
-        advice = "use the strategy PACK, which lets a group span nodes" if loosely else "ask for one GPU in each bundle"
-        return fault(
-            Code.GROUP_EXCEEDS_NODE, name, application.locate("bundles"), message, advice, "or use larger nodes"
-        )
-    total = sum(each.gpus * max(each.application.replicas, each is claim) for each in claims)
-    packing = " It cannot put the remainders of several cards together, or use a card that was not selected." * (
-        total <= cards
+        advice = "use the strategy PACK, which spans nodes as needed" if too_strict else "ask for one GPU a bundle"
+        return fault(Code.GROUP_EXCEEDS_NODE, name, application.locate("bundles"), message, advice)
+    message = (
+        f"Ray has no room for a replica of {name}, which asks for {counted(claim.gpus, 'GPU')}\n"
+        f"All replicas ask for {total:g}, and Ray has {sum(cards)}."
     )
-    message = f"Ray has no room for a replica of {name}, which asks for {counted(claim.gpus, 'GPU')}\nAll replicas ask for {total:g}, and Ray has {cards}.{packing} {pending}"
+    if total <= sum(cards):
+        message += " It cannot join what is left of several cards, or use a card that was not selected."
     where = application.locate("replicas" if application.replicas > 1 else "bundles")
-    return fault(Code.TOO_FEW_GPUS, name, where, message, "run fewer replicas or fewer ranks, or add cards")
+    return fault(Code.TOO_FEW_GPUS, name, where, f"{message} {_PENDING}", "run fewer replicas or ranks, or add cards")
 
 
-def _without(group: Group, resource: str) -> list[dict[str, float]]:
-    return [{name: amount for name, amount in bundle.items() if name != resource} for bundle in group.bundles]
+def _missing(application: Application, group: Group, nodes: Sequence[RayNode]) -> Finding | None:
+    for name in sorted(resources_of([group]) - {"GPU"}):
+        if not any(node.resources.get(name) for node in nodes):
+            message = f"{application.name} asks for the resource {name}, which no node has\n"
+            if name.startswith("accelerator"):
+                message += "Ray itself declares only a card's family, as in accelerator_type:A100. "
+            advice = f"declare it on the nodes that should run it: ray start --resources='{json.dumps({name: 1})}'"
+            where = application.locate(name)
+            return fault(Code.RESOURCE_MISSING, application.name, where, message + _PENDING, advice, "or leave it out")
+    return None
+
+
+def _used_up(application: Application, group: Group, nodes: Sequence[RayNode]) -> Finding | None:
+    """A resource without which the group would have been placed. A card's type counts only by its amount."""
+    for name in sorted(resources_of([group]) - {"GPU"}):
+        token = 1 / UNIT if name.startswith(CARD_RESOURCE) else 0
+        if reserve(nodes, [{**each, name: min(each.get(name, 0), token)} for each in group.bundles], group.strategy):
+            amount = sum(bundle.get(name, 0) for bundle in group.bundles)
+            message = f"a replica of {application.name} asks for {amount:g} {name}, more than is left\n{_PENDING}"
+            advice = f"ask for less {name}, or add some"
+            return fault(Code.RESOURCE_MISSING, application.name, application.locate(name), message, advice)
+    return None

@@ -14,14 +14,27 @@ from moorage.spec.findings import Code, Finding, Severity
 
 @dataclass
 class _Outcome:
+    nodes: list[RayNode]
     seated: list[tuple[Claim, list[Seat]]] = field(default_factory=list)
     pending: list[tuple[Claim, Group, list[RayNode]]] = field(default_factory=list)
+
+    def admit(self, claim: Claim) -> bool:
+        """One more replica."""
+        nodes, seats = self.nodes, list[Seat]()
+        for group in claim.groups:
+            if (found := reserve(nodes, group.bundles, group.strategy)) is None:
+                self.pending.append((claim, group, nodes))
+                return False
+            nodes, seats = found
+        self.nodes = nodes
+        self.seated.append((claim, seats))
+        return True
 
 
 def seat_applications(ledger: Ledger, applications: Sequence[Application], pods: Sequence[Berth]) -> None:
     """`pods` are Ray's nodes under KubeRay. Without any, Ray runs on every node of the cluster."""
     claims = [claim_of(each, ledger.server(each.engine) if each.engine else None) for each in applications]
-    berths, asked = pods or whole_nodes(ledger), resources_of(claims)
+    berths, asked = pods or whole_nodes(ledger), resources_of(group for claim in claims for group in claim.groups)
     empty = ray_nodes(ledger, berths, asked)
     for name in sorted(asked - {"CPU", "GPU", "memory"}):
         if not (pods or name.startswith(CARD_RESOURCE)) and any(each.node.resources is None for each in berths):
@@ -37,43 +50,26 @@ def seat_applications(ledger: Ledger, applications: Sequence[Application], pods:
             ledger.findings += _reserved_twice(claim, stuck=bool(outcome.pending))
             ledger.findings += _driver(claim, empty, berths)
         for claim, seats in outcome.seated:
-            _start(
-                ledger,
-                claim,
-                [
-                    Slot(berths[seat.node].node.name, berths[seat.node].gpus[card])
-                    for seat in seats
-                    for card in seat.cards
-                ],
-            )
+            cards = [(berths[seat.node], card) for seat in seats for card in seat.cards]
+            _start(ledger, claim, [Slot(berth.node.name, berth.gpus[card]) for berth, card in cards])
 
 
 def _schedule(nodes: list[RayNode], claims: Sequence[Claim]) -> _Outcome:
-    outcome = _Outcome()
+    outcome = _Outcome(nodes)
     for claim in claims:
         for _ in range(max(claim.application.replicas, 1)):
-            after, seats = nodes, list[Seat]()
-            for group in claim.groups:
-                if (found := reserve(after, group.bundles, group.strategy)) is None:
-                    outcome.pending.append((claim, group, after))
-                    break
-                after, seats = found
-            else:
-                nodes = after
-                outcome.seated.append((claim, seats))
-                continue
-            break
+            if not outcome.admit(claim):
+                break
     return outcome
 
 
 def _pending_findings(outcome: _Outcome, empty: list[RayNode], claims: Sequence[Claim]) -> Iterator[Finding]:
-    if not outcome.pending or (
-        any(claim.idle_gpus for claim in claims) and not _schedule(empty, [_frugal(each) for each in claims]).pending
-    ):
-        return
+    if not outcome.pending or not _schedule(empty, list(map(_frugal, claims))).pending:
+        return  # With GPUs reserved once it all fits, and that finding says so.
     by_luck = not _schedule(empty, sorted(claims, key=lambda claim: -claim.gpus)).pending
-    for claim, group, nodes in outcome.pending:
-        finding = why_pending(claim, group, nodes, empty, claims)
+    total = sum(claim.gpus * max(claim.application.replicas, 1) for claim in claims)
+    for claim, group, left in outcome.pending:
+        finding = why_pending(claim, group, left, empty, total)
         luck = " It all fits if the larger replicas happen to start first."
         yield replace(finding, severity=Severity.WARNING, message=finding.message + luck) if by_luck else finding
 
@@ -94,15 +90,12 @@ def _reserved_twice(claim: Claim, stuck: bool) -> Iterator[Finding]:
         how, stuck = f"Serve adds that to the engine's first bundle, which becomes {first:g}.", stuck or first > 1
         fixes = ["remove ray_actor_options.num_gpus; to use part of a card, set placement_group_config.bundles"]
     elif application.tool == "hand-written" and application.bundles:
-        how, stuck = (
-            "That comes out of the first bundle, where one of vLLM's workers then waits for the same card.",
-            True,
-        )
+        how = "That comes out of the first bundle, where one of vLLM's workers then waits for the same card."
+        stuck = application.bundles[0].get("GPU", 0) > 0 and len(application.bundles) <= server.ranks
     else:
         how = f"vLLM's workers ask Ray for {claim.gpus - claim.idle_gpus:g} more, so a replica takes {claim.gpus:g}."
-        fixes += ["or keep the cards on the actor, and set distributed_executor_backend to mp"] * (
-            application.tool == "hand-written"
-        )
+        if application.tool == "hand-written":
+            fixes.append("or keep the cards on the actor, and set distributed_executor_backend to mp")
     message = (
         f"{server.name} reserves its GPUs twice\nThe replica's actor holds {counted(claim.idle_gpus, 'GPU')}. {how}"
     )
@@ -111,9 +104,9 @@ def _reserved_twice(claim: Claim, stuck: bool) -> Iterator[Finding]:
 
 def _driver(claim: Claim, empty: Sequence[RayNode], berths: Sequence[Berth]) -> Iterator[Finding]:
     """An actor that asks for no card, and is in no group with its workers, can be put on any node."""
-    application, actor = claim.application, claim.groups[0].bundles[0]
-    if len(claim.groups) == 1 or application.actor is None:
+    if len(claim.groups) == 1:
         return
+    application, actor = claim.application, claim.groups[0].bundles[0]
     possible = [(node, berth) for node, berth in zip(empty, berths, strict=True) if take(node, actor)]
     if bare := [berth for node, berth in possible if not node.cards]:
         certain = len(bare) == len(possible)
@@ -131,13 +124,8 @@ def _start(ledger: Ledger, claim: Claim, slots: list[Slot]) -> None:
     server = claim.server
     if server is None or len(slots) < server.ranks:
         return
-    slots = (
-        slots[: server.ranks]
-        if claim.in_actor
-        else slots[-server.ranks :]
-        if claim.idle_gpus
-        else slots[: server.ranks]
-    )
+    # An actor's own card, when it has one, comes first.
+    slots = slots[-server.ranks :] if claim.idle_gpus else slots[: server.ranks]
     if len(set(slots)) == len(slots):
         ledger.runs.append(Run(server, tuple(slots), stays=bool(claim.application.replicas)))
         return

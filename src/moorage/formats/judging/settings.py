@@ -33,7 +33,7 @@ def settings_findings(server: Server, cards: Iterable[Card]) -> Iterator[Finding
 def _step(server: Server, settings: Settings) -> Iterator[Finding]:
     tokens, term = server.model.max_num_batched_tokens, server.engine.term
     if tokens and not settings.chunked_prefill and tokens < settings.max_model_len:
-        why = f"vLLM {server.profile.version} would read a prompt in one step, and one may have {settings.max_model_len:,} tokens."
+        why = f"vLLM {server.profile.version} reads a prompt in one step, here up to {settings.max_model_len:,} tokens."
         fixes = [f"raise it to {settings.max_model_len}, or leave it out", f"set {term('max_model_len')} to {tokens}"]
     elif tokens and tokens < (server.model.max_num_seqs or 0):
         why, fixes = "A step holds a token for each sequence.", [f"set {term('max_num_seqs')} to at most {tokens}"]

@@ -1,0 +1,74 @@
+"""Whether a card has the share that an engine asks of it."""
+
+from collections.abc import Sequence
+
+from moorage.formats.judging.fit import RankFit, pays_for_others
+from moorage.formats.judging.ledger import Slot
+from moorage.formats.judging.server import Server
+from moorage.formats.judging.terms import fault
+from moorage.spec.findings import Code, Finding
+from moorage.spec.units import MIB, format_size
+
+LEAST_CONTEXT_BYTES = 200 * MIB
+LEAST_SHARE_OFFERED = 0.1
+MOST_NEIGHBOURS_SHOWN = 8
+
+
+def crowding(
+    server: Server, slot: Slot, held: int, neighbours: Sequence[Server], fit: RankFit | None
+) -> Finding | None:
+    """`held` is what others have on the card. Without a `fit`, only the shares are added up."""
+    certain = _fails_for_certain(server, slot, held, fit)
+    if certain is None:
+        return None
+    total, outside = slot.gpu.card.total_bytes, fit.memory.context_bytes if fit else 0
+    term, most = server.engine.term("gpu_memory_utilization"), (total - held - outside) * 100 // total / 100
+    offered = most >= LEAST_SHARE_OFFERED and not (held and pays_for_others(server.profile, slot.gpu.card))
+    fixes = [f"set {term} to at most {most:g}"] if offered else []
+    if neighbours:
+        listed = ", ".join(f"{each.name} {each.share:g}" for each in [*neighbours[:MOST_NEIGHBOURS_SHOWN], server])
+        message = (
+            f"the engines on {slot} ask for {sum(each.share for each in [*neighbours, server]):.0%} of its memory\n"
+            f"A share is of the whole card, whatever part of it the engine was given: {listed}. "
+            "Each engine also holds a CUDA context, and nothing is left for it when the shares come near 100%."
+        )
+        fixes += [_how_to_divide(server, slot), "or give them different cards"]
+    elif held:
+        message = (
+            f"{server.name} asks for {server.share:.0%} of {slot}, where other processes hold {held / total:.0%}\n"
+            f"A share is of the whole {format_size(total)}, and {format_size(max(total - held, 0))} is free."
+        )
+        fixes.append("stop the other processes, or use another card")
+    else:
+        message = (
+            f"a share of {server.share:g} leaves too little of the {slot.gpu.card.name}\n"
+            f"The engine takes about {format_size(outside)} more outside its share, such as for its CUDA context."
+        )
+    where = server.engine.locate("gpu_memory_utilization")
+    return fault(Code.GPU_OVERCOMMITTED, server.name, where, message, *fixes, certain=certain)
+
+
+def _fails_for_certain(server: Server, slot: Slot, held: int, fit: RankFit | None) -> bool | None:
+    """False when it is only at risk, and None when there is room."""
+    card = slot.gpu.card
+    budget = int(card.total_bytes * server.share)
+    excess, outside = held + budget - card.total_bytes, fit.memory.context_bytes if fit else 0
+    if held and pays_for_others(server.profile, card):
+        # It takes only what is left under its share, so the card never overflows; the engine starves.
+        starves = (fit.spare < 0 and excess > 0) if fit else held >= budget
+        return True if starves else None
+    if server.profile.on(card).checks_free_memory and excess + min(outside, LEAST_CONTEXT_BYTES) > 0:
+        return True
+    if excess + outside <= 0 or (fit and fit.fixed_cache is not None):
+        return None
+    # It measures nothing first, and gets by while it needs less than its peak.
+    return excess > (fit.memory.overhead_bytes if fit else 0)
+
+
+def _how_to_divide(server: Server, slot: Slot) -> str:
+    term = server.engine.term("gpu_memory_utilization")
+    if pays_for_others(server.profile, slot.gpu.card):
+        return (
+            f"vLLM {server.profile.version} counts the engines before it in {term}: give the first 0.45, the next 0.9"
+        )
+    return f"set {term} for each, so that the shares add up to 0.9 or less"

@@ -1,0 +1,50 @@
+"""Which cards a process sees."""
+
+from collections.abc import Sequence
+
+from moorage.formats.form import Container, Engine
+from moorage.formats.judging.ledger import Berth
+from moorage.formats.words import require_known
+from moorage.spec.cluster import Gpu, Node
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def given_by_docker(container: Container, node: Node) -> tuple[Gpu, ...]:
+    """Docker counts from the first card for every container, so two that each ask for one get the same."""
+    if isinstance(container.gpus, tuple):
+        return tuple(sorted(_picked(node.gpus, tuple(dict.fromkeys(container.gpus))), key=lambda gpu: gpu.index))
+    return node.gpus[: container.gpus]
+
+
+def visible_to(engine: Engine, berth: Berth) -> tuple[Gpu, ...]:
+    listed = engine.variable(VISIBLE)
+    if listed is None or listed == "all":
+        return berth.gpus
+    return _picked(berth.gpus, require_known(listed, VISIBLE, engine.locate(VISIBLE)).strip("\"'").split(","))
+
+
+def visible_to_ray(berth: Berth) -> tuple[Gpu, ...]:
+    start = berth.container.ray
+    return berth.gpus[: int(start.resources.get("GPU", len(berth.gpus)))] if start else berth.gpus
+
+
+def names_uuids(engine: Engine, container: Container) -> bool:
+    given = container.gpus if isinstance(container.gpus, tuple) else ()
+    return any(map(_is_uuid, (*(engine.variable(VISIBLE) or "").split(","), *given)))
+
+
+def _picked(gpus: Sequence[Gpu], ids: Sequence[str]) -> tuple[Gpu, ...]:
+    """As CUDA reads a list: by position, up to the first entry that is no card. A UUID is some card not yet named."""
+    chosen: list[Gpu] = []
+    for each in map(str.strip, ids):
+        unnamed = [gpu for gpu in gpus if gpu not in chosen]
+        matching = gpus[int(each) :] if each.isdecimal() and len(each) < 6 else unnamed if _is_uuid(each) else ()
+        if not matching or matching[0] in chosen:
+            break
+        chosen.append(matching[0])
+    return tuple(chosen)
+
+
+def _is_uuid(card: str) -> bool:
+    return card.strip().startswith(("GPU-", "MIG-"))

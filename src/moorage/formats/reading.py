@@ -1,0 +1,123 @@
+"""Hands each file, or each document in it, to its reader."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from moorage.formats.detect import helm_line, is_program, is_yaml
+from moorage.formats.files import Files, read_text
+from moorage.formats.form import Application, Deployment, joined
+from moorage.formats.readers import compose, kubernetes, ray_llm, ray_serve, vllm
+from moorage.formats.readers.script import read_commands
+from moorage.formats.shell.walk import commands_in, commands_of
+from moorage.formats.tree import Tree, trees_in
+from moorage.formats.words import Word, spelled
+from moorage.spec.findings import Code, Finding, InputError, Location, error
+
+_READS = (
+    "Moorage reads shell scripts that run vllm serve, docker run or openllm start; vLLM's config files; "
+    "Compose files; Kubernetes manifests; and the files of Ray Serve and ray-llm"
+)
+_RENDER = "render it first, and give Moorage the result: helm template RELEASE CHART -f values.yaml > rendered.yaml"
+
+
+def read_files(paths: Sequence[Path]) -> Deployment:
+    """Raises `InputError` unless they hold some deployment."""
+    parts, manifests, problems = [], [], list[Finding]()
+    for path in dict.fromkeys(paths):
+        files = Files(path.parent)
+        try:
+            text = read_text(path)
+            if not is_yaml(path, text):
+                parts.append(_script(path, text, files))
+                continue
+            for document in _documents(text):
+                if kubernetes.is_manifest(document):
+                    manifests.append((document, files))
+                else:
+                    parts.append(_document(document, files))
+        except InputError as unreadable:
+            problems += unreadable.findings
+    if problems:
+        raise InputError(*problems)
+    found = joined([*parts, kubernetes.read_manifests(manifests)])
+    found = replace(found, applications=tuple({_identity(each): each for each in found.applications}.values()))
+    return _required(found, ", ".join(map(str, paths)) or "no files", Location(next(map(str, paths), None)))
+
+
+def read_command(words: Sequence[str]) -> Deployment:
+    """One word that holds a whole command line is read as a shell would read it."""
+    files = Files(Path())
+    commands = commands_of(list(map(Word, words)), files) if words[1:] else commands_in(Word(words[0]), files)
+    return _required(read_commands(commands), "the command", Location())
+
+
+def _script(path: Path, text: Word, files: Files) -> Deployment:
+    if is_program(path, text):
+        raise _no_deployment(str(path), text.at(), "It is a program or a Dockerfile, and Moorage runs neither.")
+    try:
+        return read_commands(commands_in(text, files))
+    except InputError:
+        if path.suffix.lower() in (".sh", ".bash") or "llm" in text.text:
+            raise
+        # Prose is seldom valid as a script, and its stray apostrophe is not what is wrong with it.
+        raise _no_deployment(str(path), Location(str(path))) from None
+
+
+def _documents(text: Word) -> list[Tree]:
+    if line := helm_line(text):
+        raise _other_kind(
+            "is a Helm template, whose values are not filled in", _RENDER, Location(text.source.file, line)
+        )
+    return trees_in(text)
+
+
+def _document(document: Tree, files: Files) -> Deployment:
+    if compose.is_compose(document):
+        return compose.read_compose(document, files)
+    if ray_serve.is_serve_file(document):
+        return ray_serve.read_serve(document, files)
+    if ray_serve.is_llm_config(document):
+        return Deployment(applications=(ray_serve.read_llm_config(document, files),))
+    if ray_llm.is_model_file(document):
+        return Deployment(applications=(ray_llm.read_model(document, files),))
+    if vllm.is_config(document):
+        return vllm.read_config(document, files)
+    raise _why_not(document)
+
+
+def _why_not(document: Tree) -> InputError:
+    where = Location(document.origin.file)
+    if document.has("models"):
+        return _other_kind("is Moorage's own kind of file", f"run: moorage plan {where.file}", where)
+    if document.has("servingEngineSpec", "replicaCount", "fullnameOverride"):
+        return _other_kind("holds the values of a Helm chart", _RENDER, where)
+    if document.has("nodes"):
+        return _other_kind("describes hardware", f"give it as --cluster {where.file}", where)
+    if document.has("tensor-parallel-size", "tensor_parallel_size", "max-model-len", "max_model_len"):
+        advice = f"give the command too: moorage check -- vllm serve MODEL --config {where.file}"
+        return _other_kind("is a config of vLLM that names no model", advice, where)
+    return _no_deployment(str(where.file), document.location)
+
+
+def _identity(application: Application) -> object:
+    """A model's file that was given, and that a Serve file also names, counts once."""
+    where = application.location
+    in_own_file = where.path in ("engine_config.model_id", "model_loading_config.model_id")
+    return (Path(where.file or "").resolve(), where.line) if in_own_file else id(application)
+
+
+def _required(found: Deployment, what: str, where: Location) -> Deployment:
+    if found.applications or any(found.engines()):
+        return found
+    unread = (f"Not read: {each.what} ({each.why})." for each in dict.fromkeys(found.skipped))
+    raise _no_deployment(what, where, spelled("\n".join(unread)))
+
+
+def _no_deployment(what: str, where: Location, detail: str = "") -> InputError:
+    message = f"found no model server in {what}\n{detail}".strip()
+    return InputError(error(Code.INVALID_INPUT, message, _READS, location=where))
+
+
+def _other_kind(what: str, advice: str, where: Location) -> InputError:
+    return InputError(error(Code.INVALID_INPUT, f"{where.file} {what}", advice, location=where))

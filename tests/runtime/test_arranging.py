@@ -136,3 +136,10 @@ def test_a_nodes_env_replaces_only_the_replicas_on_it():
     models = {"x": {"share": 0.3, "replicas": 2}}
     found = rollout(problem(**models), problem(top={"nodes": {"b": {"env": {"NCCL_DEBUG": "INFO"}}}}, **models))
     assert (where(each.replica for each in found.kept), len(found.added), found.restarts) == ({"x/0": "a"}, 1, ())
+
+
+def test_asking_to_survive_warns_when_the_running_caches_have_taken_the_room():
+    models = {"x": {}, "y": {}}
+    found = rollout(problem(**models), problem(top={"survive": "node"}, **models))
+    assert ([finding.code for finding in found.findings], len(found.kept)) == (["cannot-survive-loss"], 2)
+    assert not rollout(problem("abc", **models), problem("abc", {"survive": "gpu"}, **models)).findings

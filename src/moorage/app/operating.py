@@ -10,7 +10,7 @@ from moorage.runtime.applying import apply
 from moorage.runtime.controller import Controller
 from moorage.runtime.decisions.rollout import changes_between
 from moorage.runtime.journal import Journal
-from moorage.runtime.reporting import model_status, unplaced
+from moorage.runtime.reporting import model_status, pending
 from moorage.runtime.routes import Routes
 from moorage.runtime.threads import off_the_loop
 from moorage.spec.change import ApplyRequest, Outcome
@@ -35,8 +35,8 @@ class Operator:
         models = self._routes.models.values()
         why = f"being planned: {self._journal.events[-1].text}" if self._journal.events else "being planned"
         counts = {route.name: 0 if route.model.url else route.model.replicas.min for route in models}
-        pending = (replica for name, count in counts.items() for replica in unplaced(name, count, (), why))
-        return Status((), tuple(model_status(route, counts[route.name]) for route in models), tuple(pending))
+        replicas = (replica for name, count in counts.items() for replica in pending(name, count, (), why))
+        return Status((), tuple(model_status(route, counts[route.name]) for route in models), tuple(replicas))
 
     def wake(self) -> None:
         if self.controller:

@@ -7,9 +7,9 @@ from moorage.engines.releases import too_old
 from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
 from moorage.runtime.decisions.rollout import runs_the_same
-from moorage.runtime.deployment import Deployment
 from moorage.runtime.hardware import usable_ram
 from moorage.runtime.host import Host
+from moorage.runtime.intent import Deployment
 from moorage.runtime.pinning import pin_sources
 from moorage.runtime.rehearsal import check_ram
 from moorage.spec.config import Config
@@ -35,10 +35,10 @@ def prepare(config: Config, running: Deployment | None = None) -> Deployment:
             problems += [replace(finding, model=name, location=where) for finding in unreadable.findings]
     if problems:
         raise InputError(*problems)
-    return Deployment(config, shapes, sources)
+    return Deployment(config, shapes, sources, rehearsed=bool(running and running.rehearsed))
 
 
-def first_plan(deployment: Deployment, host: Host, *, allow_partial: bool, rehearsing: bool) -> Plan:
+def first_plan(deployment: Deployment, host: Host, *, allow_partial: bool) -> Plan:
     """A plan that can be launched on the host as it is now, or else `CannotRunError`."""
     config = deployment.config
     problem = Problem(config, host.survey(config), deployment.shapes)
@@ -47,6 +47,6 @@ def first_plan(deployment: Deployment, host: Host, *, allow_partial: bool, rehea
     findings = (*plan.findings, *too_old(config, (*plan.replicas, *plan.on_demand)), *host.findings)
     if verdict_of(findings) is Verdict.FAILS:
         raise CannotRunError(*findings)
-    if rehearsing:
+    if deployment.rehearsed:
         check_ram(problem, plan.replicas, usable_ram())
     return replace(plan, findings=findings)

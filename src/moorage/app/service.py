@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -116,17 +116,12 @@ class Service:
 
     async def _launch(self, hosting: ExitStack, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
         config, options = self._config, self._options
-        deployment = await off_the_loop(lambda: prepare(config))
+        deployment = replace(await off_the_loop(lambda: prepare(config)), rehearsed=options.rehearse is not None)
         opening = open_host(options.ray, options.wait_for_nodes, options.rehearse, self._tell_of_ray)
         host = await off_the_loop(lambda: hosting.enter_context(opening))
-        rehearsing = options.rehearse is not None
-        plan = await off_the_loop(
-            lambda: first_plan(deployment, host, allow_partial=options.allow_partial, rehearsing=rehearsing)
-        )
+        plan = await off_the_loop(lambda: first_plan(deployment, host, allow_partial=options.allow_partial))
         self._tell(plan)
-        controller = Controller(
-            host, plan.cluster, deployment, self._routes, self._journal, session, tasks, rehearsing=rehearsing
-        )
+        controller = Controller(host, plan.cluster, deployment, self._routes, self._journal, session, tasks)
         self._operator.controller = controller
         await controller.start(plan)
         self.settled.set_result(await self._until_settled(controller))

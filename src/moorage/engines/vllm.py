@@ -16,7 +16,7 @@ _CPU_WORDS = ("-cc.mode=1", "-cc.backend=eager")
 """No compiler at start-up. `--enforce-eager` would do that too, but on a CPU it crashes pipeline stages."""
 
 
-def engine_options(replica: Replica, model: ModelConfig, lora_rank: int = 0) -> dict[str, Any]:
+def engine_options(replica: Replica, model: ModelConfig) -> dict[str, Any]:
     """The settings that are the same wherever the replica runs, under vLLM's names. None means left out."""
     on_gpu = replica.gpu_memory_utilization is not None
     return {
@@ -37,7 +37,7 @@ def engine_options(replica: Replica, model: ModelConfig, lora_rank: int = 0) -> 
         "trust_remote_code": model.trust_remote_code or None,
         "enable_lora": bool(model.adapters) or None,
         "max_loras": len(model.adapters) or None,
-        "max_lora_rank": lora_rank or None,
+        "max_lora_rank": replica.max_lora_rank,
     }
 
 

@@ -100,6 +100,7 @@ def replica_of(placement: Placement, index: int) -> Replica:
             default=0,
         ),
         ranks=tuple(ranks),
+        max_lora_rank=layout.shape.adapter_rank or None,
     )
 
 

@@ -72,6 +72,25 @@ def _smaller(
     return Problem(config, with_taken(problem, problem.cluster, staying), problem.shapes)
 
 
+def loss_not_survived(problem: Problem, replicas: Sequence[Replica]) -> Device | None:
+    """Under `survive`, a node or card after whose loss these replicas could not all start again."""
+    config = problem.config
+
+    def places(replica: Replica) -> set[Device]:
+        return {Device(rank.node, rank.gpu if config.survive == "gpu" else None) for rank in replica.ranks}
+
+    for lost in sorted(set[Device]().union(*map(places, replicas)), key=str) if config.survive else ():
+        rules = config.nodes.get(lost.node, NodeConfig())
+        without = {"drain": True} if lost.gpu is None else {"exclude_gpus": (*rules.exclude_gpus, lost.gpu)}
+        smaller = config.model_copy(update={"nodes": config.nodes | {lost.node: rules.model_copy(update=without)}})
+        left = [replica for replica in replicas if lost not in places(replica)]
+        missing = Counter(replica.model for replica in replicas if lost in places(replica))
+        lengths = {replica.model: replica.max_model_len for replica in replicas}
+        if place_beside(replace(problem, config=smaller), left, missing, lengths) is None:
+            return lost
+    return None
+
+
 def with_fewest(
     candidates: Sequence[Replica], attempt: Callable[[Sequence[Replica]], T | None]
 ) -> tuple[list[Replica], T] | None:

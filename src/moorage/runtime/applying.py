@@ -1,20 +1,20 @@
 """Changing the config of a running server: refuse it whole, or roll it out and roll it back if it fails."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Set
 from dataclasses import replace
 
 from moorage.runtime.controller import Controller
 from moorage.runtime.decisions.instance import Phase
 from moorage.runtime.decisions.rollout import changes_between, roll_out
-from moorage.runtime.deployment import Deployment
 from moorage.runtime.heartbeat import BEAT_SECONDS
+from moorage.runtime.intent import Deployment, Intent
 from moorage.runtime.reporting import failure_of
 from moorage.runtime.threads import off_the_loop
 from moorage.spec.change import Outcome
 from moorage.spec.findings import CannotRunError, Code, Finding, Verdict, error
 
-STARTS_BEFORE_ROLLBACK = 2
+FAILURES_BEFORE_ROLLBACK = 2
 """One failure may be bad luck, such as a port taken in between."""
 
 
@@ -30,44 +30,49 @@ async def apply(controller: Controller, new: Deployment, *, dry_run: bool, allow
             return _with(outcome, _needs_restarts(outcome.restarts))
         if outcome.verdict is Verdict.FAILS or dry_run:
             return outcome
-        controller.fleet.retry_failed()
+        intent = Intent(new).with_replicas(controller.roster.cluster, rollout.kept, rollout.added)
         try:
-            await controller.pursue(
-                controller.intent_for(new, rollout.kept, rollout.added, rollout.on_demand, rollout.findings)
-            )
+            await controller.pursue(intent.as_planned(rollout.on_demand, rollout.findings))
         except CannotRunError as refusal:
             return _with(outcome, *refusal.findings)
+        controller.fleet.retry_failed()
 
-    failure = await _until_settled(controller, old.assignments)
+    touched = {replica.model for replica in rollout.added}
+    failure = await _until_settled(controller, touched, old)
     if controller.winding_down_since:
         return _with(outcome, error(Code.SERVER_UNREACHABLE, "the server was stopped before the change was complete"))
     if failure is None:
         return replace(outcome, applied=True)
+    rolled_back = replace(failure, message=f"{failure.message}\nThe earlier config is in force again.")
+    return _with(outcome, rolled_back, *await _roll_back(controller, old))
+
+
+async def _roll_back(controller: Controller, old: Intent) -> list[Finding]:
     async with controller.planning:
         tried = controller.intent
         try:
             await controller.pursue(old)
         except CannotRunError:
             # Another job has taken cards that we gave back. What has lost its place is planned again.
-            controller.adopt(
-                replace(
-                    old, assignments={id_: each for id_, each in old.assignments.items() if id_ in tried.assignments}
-                )
-            )
-    also = await _until_settled(controller, old.assignments.keys() & tried.assignments.keys())
-    rolled_back = replace(failure, message=f"{failure.message}\nThe earlier config is in force again.")
-    return _with(outcome, rolled_back, *([also] if also else []))
+            staying = {id_: each for id_, each in old.assignments.items() if id_ in tried.assignments}
+            controller.adopt(replace(old, assignments=staying))
+    touched = {each.replica.model for id_, each in old.assignments.items() if id_ not in tried.assignments}
+    failure = await _until_settled(controller, touched, tried)
+    return [failure] if failure else []
 
 
-async def _until_settled(controller: Controller, untouched: Collection[str]) -> Finding | None:
-    """Until every new replica is ready and every old one gone, or a new one has failed. Each phase has a deadline."""
+async def _until_settled(controller: Controller, models: Set[str], before: Intent) -> Finding | None:
+    """Until these models' new replicas are ready and the old ones gone, or one has failed."""
     while True:
-        fresh = [each for each in controller.wanted_instances() if each.assignment.id not in untouched]
-        for instance in fresh:
-            if instance.failed_starts + instance.crashes >= STARTS_BEFORE_ROLLBACK or instance.phase is Phase.FAILED:
+        wanted = controller.intent.assignments
+        new = {id_ for id_, each in wanted.items() if each.replica.model in models} - before.assignments.keys()
+        coming = [
+            each for id_, each in controller.fleet.instances.items() if id_ in new and each.phase is not Phase.READY
+        ]
+        for instance in coming:
+            if instance.failed_starts + instance.crashes >= FAILURES_BEFORE_ROLLBACK:
                 return failure_of(instance, controller.intent.deployment.config)
-        leaving = controller.fleet.instances.keys() - controller.intent.assignments.keys()
-        if not leaving and all(instance.phase is Phase.READY for instance in fresh):
+        if not coming and controller.fleet.instances.keys().isdisjoint(before.assignments.keys() - wanted.keys()):
             return None
         await asyncio.sleep(BEAT_SECONDS / 2)
 

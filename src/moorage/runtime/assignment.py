@@ -1,10 +1,12 @@
 """A planned replica with all that launching it takes."""
 
 import secrets
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from moorage.planning.room import Device
 from moorage.runtime.sources import Sources
 from moorage.spec.cluster import Cluster, Gpu
 from moorage.spec.config import Config, ModelConfig
@@ -46,6 +48,14 @@ class Assignment:
     @cached_property
     def cards(self) -> frozenset[CardId]:
         return frozenset((rank.node, rank.gpu) for rank in self.replica.ranks if rank.gpu is not None)
+
+    @cached_property
+    def demand(self) -> Mapping[Device, int]:
+        """The bytes that it takes on each device."""
+        demand: Counter[Device] = Counter()
+        for rank in self.replica.ranks:
+            demand[Device(rank.node, rank.gpu)] += rank.budget_bytes + rank.context_bytes
+        return demand
 
 
 def assign(

@@ -7,48 +7,32 @@ surveys, plans and leases, which may take seconds, so faults are handled meanwhi
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import aiohttp
 
 from moorage.planning.problem import Problem
-from moorage.planning.room import empty_room
+from moorage.planning.room import Device, empty_room
 from moorage.runtime import reporting
-from moorage.runtime.assignment import Assignment, assign
+from moorage.runtime.assignment import CardId
 from moorage.runtime.decisions.arranging import Demand, arrange
-from moorage.runtime.decisions.instance import HOLDS_MEMORY, Instance, Phase
-from moorage.runtime.decisions.reconcile import Device
+from moorage.runtime.decisions.instance import HOLDS_MEMORY, Instance
 from moorage.runtime.decisions.scaling import Load, Scale, rescale
 from moorage.runtime.decisions.turns import Tenancy, claims_of
-from moorage.runtime.deployment import Deployment
 from moorage.runtime.fleet import Fleet
 from moorage.runtime.heartbeat import BEAT_SECONDS
 from moorage.runtime.host import Host
+from moorage.runtime.intent import Deployment, Intent
 from moorage.runtime.journal import Journal
-from moorage.runtime.rehearsal import stand_in_for
 from moorage.runtime.roster import Roster
 from moorage.runtime.routes import Routes
 from moorage.runtime.threads import off_the_loop
 from moorage.spec.cluster import Cluster
-from moorage.spec.findings import CannotRunError, Code, Finding, Severity
-from moorage.spec.plan import Plan, Replica
+from moorage.spec.findings import CannotRunError, Finding
+from moorage.spec.plan import Plan
 from moorage.spec.status import Status
-
-
-@dataclass(frozen=True)
-class Intent:
-    """What should run. A rollback is a return to an earlier one."""
-
-    deployment: Deployment
-    assignments: Mapping[str, Assignment] = field(default_factory=dict)
-    lengths: Mapping[str, int] = field(default_factory=dict)
-    """Each model's `max_model_len`, which stays while it serves."""
-    remarks: tuple[Finding, ...] = ()
-    """The plan's warnings."""
-    left_out: frozenset[str] = frozenset()
-    """The models that were accepted with no replica. They start if room appears, and nothing waits for them."""
 
 
 class Controller:
@@ -61,8 +45,6 @@ class Controller:
         journal: Journal,
         session: aiohttp.ClientSession,
         tasks: asyncio.TaskGroup,
-        *,
-        rehearsing: bool,
     ) -> None:
         self.routes = routes
         self.journal = journal
@@ -73,7 +55,6 @@ class Controller:
         """Held from reading the intent to replacing it."""
         self.winding_down_since: float | None = None
         self._tasks = tasks
-        self._rehearsing = rehearsing
         self._news = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
         self._scales: dict[str, Scale] = {}
@@ -83,8 +64,10 @@ class Controller:
         self._capacity: Mapping[Device, int] = {}
 
     async def start(self, plan: Plan) -> None:
-        deployment = self.intent.deployment
-        await self.pursue(self.intent_for(deployment, (), plan.replicas, plan.on_demand, plan.findings))
+        findings = [finding for finding in plan.findings if finding not in self.roster.findings]
+        await self.pursue(
+            self.intent.with_replicas(plan.cluster, (), plan.replicas).as_planned(plan.on_demand, findings)
+        )
         self._loops = [self._tasks.create_task(loop) for loop in (self._keep_reconciled(), self._keep_planned())]
 
     def wake(self) -> None:
@@ -93,36 +76,6 @@ class Controller:
     def problem(self, deployment: Deployment | None = None) -> Problem:
         deployment = deployment or self.intent.deployment
         return Problem(self.roster.without_lost(deployment.config), self.roster.cluster, deployment.shapes)
-
-    def _assigned(
-        self, deployment: Deployment, kept: Iterable[Assignment], added: Sequence[Replica]
-    ) -> dict[str, Assignment]:
-        config, problem = deployment.config, self.problem(deployment)
-        assignments = [replace(each, model=config.models[each.replica.model]) for each in kept]
-        everything = [*(each.replica for each in assignments), *added]
-        for replica in added:
-            stand_in = stand_in_for(problem, replica) if self._rehearsing else None
-            sources = deployment.sources[replica.model]
-            assignments.append(assign(replica, config, problem.cluster, sources, everything, stand_in))
-        return {assignment.id: assignment for assignment in assignments}
-
-    def intent_for(
-        self,
-        deployment: Deployment,
-        kept: Sequence[Assignment],
-        added: Sequence[Replica],
-        on_demand: Sequence[Replica],
-        findings: Sequence[Finding],
-    ) -> Intent:
-        planned = (*on_demand, *added, *(each.replica for each in kept))
-        lengths = {replica.model: replica.max_model_len for replica in planned}
-        # What is said about nodes and missing replicas changes, and is reported as it stands.
-        lasting = (
-            each for each in findings if each not in self.roster.findings and each.code is not Code.MODEL_LEFT_OUT
-        )
-        remarks = tuple(each for each in lasting if each.severity is Severity.WARNING)
-        left_out = frozenset(deployment.config.placed_models.keys() - lengths.keys())
-        return Intent(deployment, self._assigned(deployment, kept, added), lengths, remarks, left_out)
 
     async def pursue(self, intent: Intent) -> None:
         """Lease its cards and make it the intent; or raise `CannotRunError` and change nothing."""
@@ -135,7 +88,7 @@ class Controller:
             self.routes.configure(config)
         self.intent = replace(intent, assignments={}) if self.winding_down_since else intent
         self._scales = {name: self._scales.get(name, Scale(0, now)) for name in config.placed_models}
-        self._capacity = dict(empty_room(config, self.roster.cluster).free.items())
+        self._capacity = empty_room(config, self.roster.cluster).free
         self._reconcile()
         self.routes.announce()
 
@@ -167,7 +120,7 @@ class Controller:
         for name, scale in self._scales.items():
             placed = [each.replica.index for each in wanted.values() if each.replica.model == name]
             why = self._why_unplaced(name) or "being planned"
-            replicas += reporting.unplaced(name, scale.count - len(placed), placed, why)
+            replicas += reporting.pending(name, scale.count - len(placed), placed, why)
         findings = (
             *reporting.failures(self.wanted_instances(), config),
             *self._unplaced,
@@ -200,8 +153,10 @@ class Controller:
             route, instances = self.routes.models[name], by_model[name]
             rehearsed = (each.assignment.stand_in.max_model_len for each in instances if each.assignment.stand_in)
             route.max_model_len = min(rehearsed, default=self.intent.lengths.get(name))
-            down_for, why = now - self._served_at[name] if name in self._served_at else None, self._why_unplaced(name)
-            changed |= reporting.update_route(route, instances, self.fleet.runs, down_for=down_for, why_unplaced=why)
+            down_for = now - self._served_at[name] if name in self._served_at else None
+            changed |= reporting.update_route(
+                route, instances, self.fleet.runs, down_for=down_for, unplaced=bool(self._why_unplaced(name))
+            )
             route.required = bool(route.model.replicas.min) and name not in self.intent.left_out
             if route.endpoints:
                 self._served_at[name] = now
@@ -231,9 +186,8 @@ class Controller:
         arrangement = await off_the_loop(lambda: arrange(problem, demand))
         kept = [each for each in intent.assignments.values() if each.replica in arrangement.replicas]
         added = [replica for replica in arrangement.replicas if replica not in demand.placed]
-        lengths = {**intent.lengths, **{replica.model: replica.max_model_len for replica in added}}
-        assignments = self._assigned(intent.deployment, kept, added)
-        await self.roster.hold(self._cards(replace(intent, assignments=assignments)))
+        intent = intent.with_replicas(problem.cluster, kept, added)
+        await self.roster.hold(self._cards(intent))
 
         left = Counter(replica.model for replica in arrangement.replicas)
         for replica in arrangement.evicted:
@@ -241,19 +195,11 @@ class Controller:
             self._scales[replica.model] = replace(self._scales[replica.model], count=left[replica.model])
         self._last_planned = inputs
         self.roster.newcomers.clear()
-        self._unplaced = tuple(replace(each, severity=self._gravity(each, left)) for each in arrangement.findings)
-        self.adopt(replace(intent, assignments=assignments, lengths=lengths))
+        self._unplaced = tuple(map(intent.graded, arrangement.findings))
+        self.adopt(intent)
 
     def _demand(self) -> Demand:
-        tenancies = [
-            Tenancy(
-                each.assignment.replica,
-                each.since if each.phase is Phase.READY else None,
-                each.start_seconds,
-                each.phase is Phase.FAILED,
-            )
-            for each in self.wanted_instances()
-        ]
+        tenancies = list(map(Tenancy.of, self.wanted_instances()))
         claims = claims_of(self.problem(), tenancies, self._scales, self._loads(), time.monotonic())
         counts = {name: scale.count for name, scale in self._scales.items()}
         return Demand(
@@ -267,16 +213,9 @@ class Controller:
     def _loads(self) -> dict[str, Load]:
         return {name: Load(route.ongoing, route.queued, route.last_used) for name, route in self.routes.models.items()}
 
-    def _cards(self, intent: Intent) -> set[tuple[str, int]]:
+    def _cards(self, intent: Intent) -> set[CardId]:
         leaving = (each.assignment for each in self.fleet.instances.values() if each.phase in HOLDS_MEMORY)
         return {card for assignment in (*intent.assignments.values(), *leaving) for card in assignment.cards}
-
-    def _gravity(self, finding: Finding, placed: Mapping[str, int]) -> Severity:
-        """Only a missing `min` replica is a failure."""
-        model = self.intent.deployment.config.models.get(finding.model or "")
-        if finding.model in self.intent.left_out:
-            return Severity.WARNING
-        return Severity.ERROR if model is None or placed[str(finding.model)] < model.replicas.min else Severity.NOTE
 
     def _why_unplaced(self, name: str) -> str | None:
         return next((each.message.replace("\n", ". ") for each in self._unplaced if each.model in (name, None)), None)

@@ -9,10 +9,11 @@ from typing import Any
 import aiohttp
 
 from moorage.engines.causes import Cause
+from moorage.planning.room import Device
 from moorage.runtime.agent import Agent, Sighting
 from moorage.runtime.assignment import Assignment
 from moorage.runtime.decisions.instance import Instance, Move, Phase, after
-from moorage.runtime.decisions.reconcile import Device, Seen, reconcile
+from moorage.runtime.decisions.reconcile import Seen, reconcile
 from moorage.runtime.heartbeat import BEAT_SECONDS
 from moorage.runtime.host import Host, NodeError
 from moorage.runtime.journal import Journal
@@ -96,7 +97,7 @@ class Fleet:
                 self.runs[id_] = Run(assignment, self._host)
                 self._begin(id_, self.runs[id_].start(self._session))
             case Phase.READY | Phase.DRAINING:
-                self._begin(id_, self.runs[id_].watch(self._session, assignment.model.timeouts.stall))
+                self._begin(id_, self.runs[id_].watch(self._session, lambda: self._stall_seconds(id_)))
             case Phase.STOPPING:
                 self.runs[id_].endpoint.lost = True
                 self._begin(id_, self.runs[id_].stop(gently=before.phase is Phase.DRAINING and not before.fault))
@@ -141,6 +142,10 @@ class Fleet:
                     told_at = time.monotonic()
                     self._journal.record(assignment.replica.name, f"downloading {progress}")
             await asyncio.sleep(BEAT_SECONDS)
+
+    def _stall_seconds(self, id_: str) -> float:
+        """Looked up each time, since `apply` changes it in place."""
+        return self.instances[id_].assignment.model.timeouts.stall
 
     def _note_fault(self, id_: str, fault: Cause) -> None:
         """The first fault of a phase is the cause; the rest follow from it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 import aiohttp
 
@@ -39,10 +40,10 @@ class Prober:
                 await self._read_metrics()
                 return Cause(Code.REPLICA_FAILED, f"its first request failed: {refusal}") if refusal else None
 
-    async def until_it_stalls(self, limit: float) -> Cause:
+    async def until_it_stalls(self, current_limit: Callable[[], float]) -> Cause:
         """Half way through a silence, a request of our own tells a stalled engine from a slow client."""
         progress, moved_at = self._progress(), time.monotonic()
-        while time.monotonic() - moved_at < limit:
+        while time.monotonic() - moved_at < (limit := current_limit()):
             await asyncio.sleep(min(WATCH_SECONDS, limit / 8))
             responsive = await self._read_metrics(within=limit / 4)
             idle = responsive and not self._endpoint.ongoing

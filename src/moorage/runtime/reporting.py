@@ -35,7 +35,7 @@ def replica_status(instance: Instance, run: Run | None, *, wanted: bool) -> Repl
     )
 
 
-def unplaced(model: str, missing: int, placed: Iterable[int], why: str) -> list[ReplicaStatus]:
+def pending(model: str, missing: int, placed: Iterable[int], why: str) -> list[ReplicaStatus]:
     used = set(placed)
     free = (index for index in count() if index not in used)
     return [ReplicaStatus(model, index, State.PENDING, why, None) for index in islice(free, max(missing, 0))]
@@ -67,7 +67,7 @@ def update_route(
     runs: Mapping[str, Run],
     *,
     down_for: float | None,
-    why_unplaced: str | None,
+    unplaced: bool,
 ) -> bool:
     """`instances` are the model's own, and `down_for` is None if it never served. Returns whether the route changed."""
     endpoints = [runs[each.assignment.id].endpoint for each in instances if each.phase is Phase.READY]
@@ -83,5 +83,5 @@ def update_route(
         route.why_unavailable = "it is restarting" if has_served and not on_demand else "it is loading"
     else:
         route.worth_waiting = on_demand or (down_for is not None and down_for < HOPE_SECONDS)
-        route.why_unavailable = "there is no room to start it" if why_unplaced else "it is being placed"
+        route.why_unavailable = "there is no room to start it" if unplaced else "it is being placed"
     return before != (route.endpoints, route.worth_waiting)

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import signal
 from collections import deque
+from collections.abc import Callable
 
 import aiohttp
 
@@ -49,7 +50,7 @@ class Run:
         self.pids = [pid for node in nodes for pid in await host.call(node, Agent.pids, self.id)]
         return refusal and (self._cause_in_log() or refusal)
 
-    async def watch(self, session: aiohttp.ClientSession, stall_seconds: float) -> Cause:
+    async def watch(self, session: aiohttp.ClientSession, stall_seconds: Callable[[], float]) -> Cause:
         self._lines.clear()  # Nothing that it said on the way up explains a later crash.
         return await self._prober(session).until_it_stalls(stall_seconds)
 

@@ -51,6 +51,7 @@ class Replica:
     kv_cache_tokens: int
     ranks: tuple[Rank, ...]
     """Stage by stage."""
+    max_lora_rank: int | None = None
 
     @property
     def name(self) -> str:

@@ -1,10 +1,10 @@
 """Every decision about running replicas, as one pure function of what is wanted and what is seen."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moorage.engines.causes import Cause
+from moorage.planning.room import Device
 from moorage.runtime.assignment import Assignment
 from moorage.runtime.decisions.instance import HOLDS_MEMORY, Instance, Move, Phase, after
 from moorage.spec.findings import Code
@@ -15,9 +15,6 @@ MAX_CRASHES = 10
 FIRST_REST_SECONDS = 0.5
 LONGEST_REST_SECONDS = 30
 RETRY_FAILED_AFTER_SECONDS = 600
-
-Device = tuple[str, int | None]
-"""A card, or with None a node's RAM."""
 
 
 @dataclass(frozen=True)
@@ -117,24 +114,17 @@ def _still_needed(old: Instance, wanted: Mapping[str, Assignment], seen: Seen) -
     if any(each.phase in (Phase.DRAINING, Phase.STOPPING, Phase.STARTING) for each in siblings):
         return True
     waiting = (each for each in seen.instances.values() if each.phase is Phase.WAITING and each.assignment.id in wanted)
-    return not any(_short_of_room(each, seen) & _demand(old.assignment).keys() for each in waiting)
-
-
-def _demand(assignment: Assignment) -> Counter[Device]:
-    demand: Counter[Device] = Counter()
-    for rank in assignment.replica.ranks:
-        demand[rank.node, rank.gpu] += rank.budget_bytes + rank.context_bytes
-    return demand
+    return not any(_short_of_room(each, seen) & old.assignment.demand.keys() for each in waiting)
 
 
 def _short_of_room(instance: Instance, seen: Seen) -> set[Device]:
     """The devices on which it cannot start yet."""
-    own = _demand(instance.assignment)
-    total = own.copy()
+    total = dict(instance.assignment.demand)
     for other in seen.instances.values():
         if other.phase in HOLDS_MEMORY:
-            total.update(_demand(other.assignment))
-    return {device for device in own if total[device] > seen.capacity.get(device, total[device])}
+            for device in total.keys() & other.assignment.demand.keys():
+                total[device] += other.assignment.demand[device]
+    return {device for device, size in total.items() if size > seen.capacity.get(device, size)}
 
 
 def _why_no_room(instance: Instance, seen: Seen) -> str | None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from moorage.engines.releases import too_old
 from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
-from moorage.planning.replanning import place_beside, still_placed, with_fewest, with_taken
+from moorage.planning.replanning import loss_not_survived, place_beside, still_placed, with_fewest, with_taken
 from moorage.runtime.assignment import Assignment
 from moorage.runtime.decisions.arranging import above_min
 from moorage.spec.change import Change, ChangeKind
 from moorage.spec.config import Config, ModelConfig
-from moorage.spec.findings import Finding, Verdict
+from moorage.spec.findings import Code, Finding, Fix, Severity, Verdict
 from moorage.spec.plan import Replica
 from moorage.spec.schema import Section
 
@@ -83,13 +83,27 @@ def roll_out(old: Problem, new: Problem, running: Sequence[Assignment], lengths:
     gone, added = found or ([*kept, *outgoing], plan.replicas)
     if refusals := too_old(new.config, (*added, *plan.on_demand)):
         return Rollout(tuple(refusals))
+    findings = [] if refused else list(plan.findings)
+    if not any(finding.code is Code.CANNOT_SURVIVE_LOSS for finding in findings):
+        findings += _survival(new, [*(replica for replica in others if replica not in gone), *added])
     return Rollout(
-        findings=() if refused else plan.findings,
+        findings=tuple(findings),
         kept=tuple(each for each in valid if each.replica in kept and each.replica not in gone),
         added=added,
         restarts=tuple(replica for replica in gone if replica not in surplus),
         on_demand=plan.on_demand,
     )
+
+
+def _survival(problem: Problem, replicas: Sequence[Replica]) -> Iterator[Finding]:
+    """A fresh plan may survive where these replicas, most of them placed and sized earlier, do not."""
+    if lost := loss_not_survived(problem, replicas):
+        what = lost.node if lost.gpu is None else f"card {lost.gpu} of {lost.node}"
+        message = f"as the replicas now lie, there is no room to make up for the loss of {what}"
+        fixes = (Fix("restart the server, which plans them all together"),)
+        yield Finding(
+            Code.CANNOT_SURVIVE_LOSS, Severity.WARNING, message, None, problem.config.locate("survive"), fixes
+        )
 
 
 def _needed(old: Problem, new: Problem, running: Sequence[Assignment], unchanged: set[str]) -> dict[str, int]:

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from moorage.planning.problem import Problem
 from moorage.runtime.decisions.arranging import Claim, above_min
+from moorage.runtime.decisions.instance import Instance, Phase
 from moorage.runtime.decisions.scaling import Load, Scale
 from moorage.spec.plan import Replica
 
@@ -21,6 +23,11 @@ class Tenancy:
     start_seconds: float = 0
     failed: bool = False
 
+    @classmethod
+    def of(cls, instance: Instance) -> Self:
+        ready_since = instance.since if instance.phase is Phase.READY else None
+        return cls(instance.assignment.replica, ready_since, instance.start_seconds, instance.phase is Phase.FAILED)
+
 
 def claims_of(
     problem: Problem, tenancies: Sequence[Tenancy], scales: Mapping[str, Scale], loads: Mapping[str, Load], now: float
@@ -28,6 +35,9 @@ def claims_of(
     """Models with no replica come first, the longest waiting ahead; then those that want one more."""
     models = problem.config.models
     have = Counter(tenancy.replica.model for tenancy in tenancies)
+    wanting = [name for name, scale in scales.items() if scale.count > max(have[name], models[name].replicas.min)]
+    if not wanting:
+        return ()
     surplus = above_min(problem, [tenancy.replica for tenancy in tenancies])
     spare = [tenancy for tenancy in tenancies if tenancy.replica in surplus]
     spare.sort(
@@ -45,7 +55,6 @@ def claims_of(
         victims = idle if have[name] else [*idle, *busy]
         return Claim(name, tuple(each.replica for each in victims if each.replica.model != name))
 
-    wanting = [name for name, scale in scales.items() if scale.count > max(have[name], models[name].replicas.min)]
     wanting.sort(key=lambda name: (have[name] > 0, scales[name].waiting_since or now, -models[name].priority, name))
     return tuple(map(claim, wanting))
 

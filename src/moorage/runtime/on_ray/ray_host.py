@@ -105,7 +105,7 @@ class RayHost:
 
     def close(self) -> None:
         if wait([in_background(self._leave)], CLOSE_SECONDS).not_done:
-            # The head is gone. Ray will end this process within a minute, and would hang in its exit handlers till then.
+            # The head is gone. Ray ends this process within a minute, and would hang its exit until then.
             atexit.register(os._exit, 1)
 
     def _leave(self) -> None:

@@ -9,7 +9,7 @@ serve: install
 	$(BIN)/moorage serve examples/quickstart.yaml
 
 test: install
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,8 +1,18 @@
+import os
+
 import pytest
 from support import scripted_engine
 from support.serving import tiny_model
 
 pytest_plugins = ["support.cards", "support.vllm"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("MOORAGE_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skipped, with MOORAGE_TEST_NO_SKIPS set: {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture(scope="session")

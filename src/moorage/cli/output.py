@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -29,4 +30,9 @@ def show(view: "RenderableType", *, stderr: bool = False, wrap: bool = True) -> 
     from rich.console import Console
 
     # Names and messages are users' text, so nothing in a plain string is read as markup.
-    Console(stderr=stderr, markup=False, emoji=False, highlight=False).print(view, soft_wrap=not wrap)
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    with console.capture() as capture:
+        console.print(view, soft_wrap=not wrap)
+    # Tables pad their last column, which would come along with every copied line.
+    console.file.write(re.sub(r" +$", "", capture.get(), flags=re.MULTILINE))
+    console.file.flush()

@@ -28,7 +28,7 @@ def main() -> None:
     except StartupError as error:
         exit_now(str(error))
     except ModuleNotFoundError as error:
-        exit_now(f"{first_line(error)}; the built-in engine needs: pip install 'moorage[builtin]'")
+        exit_now(f"{first_line(error)}; install Moorage's builtin extra")
     except KeyboardInterrupt:
         pass
     except Exception as error:  # noqa: BLE001  (shown whole, then summed up in the last line)

@@ -33,7 +33,7 @@ def welcome_view(url: str, plan: Plan, failed: Container[str | None], *, needs_k
     return Text.assemble(
         ("\nServing at ", "bold"),
         (f"{url}/v1", "bold green"),
-        f", with a dashboard at {url}/. Try:\n\n  ",
+        f"\nFor the dashboard: moorage status --dashboard --url {url}\nTry it:\n\n  ",
         " \\\n    ".join(words),
         "\n",
     )

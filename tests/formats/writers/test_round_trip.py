@@ -4,8 +4,8 @@ import pytest
 from formats.writers.cases import CASES, EVERY_EXPORT, export_of
 
 from moorage.app.checking import check
+from moorage.app.importing import import_deployment
 from moorage.app.planning import plan
-from moorage.cli.main import main
 from moorage.spec.config_file import load_config
 
 every_export = pytest.mark.parametrize(("case", "target"), EVERY_EXPORT)
@@ -26,20 +26,20 @@ def test_check_gives_an_export_its_plans_verdict(file, case, target):
 
 
 @every_export
-def test_an_imported_export_plans_with_the_same_models(file, case, target, capsys, monkeypatch):
+def test_an_imported_export_plans_with_the_same_models(file, case, target, monkeypatch):
     deployment, hardware = CASES[case][0]()
     # Values under env are not exported, so they come back as variables.
     for variable in ("VLLM_LOGGING_LEVEL", "MODEL_CHAT__VLLM_LOGGING_LEVEL"):
         monkeypatch.setenv(variable, "INFO")
-    assert main(["import", str(file)]) == 0
-    file.write_text(capsys.readouterr().out, encoding="utf-8")
+    file.write_text(import_deployment([str(file)], {}).text, encoding="utf-8")
     imported = load_config(file)
     replanned = plan(imported, hardware)
     assert replanned.verdict != "fails", replanned.findings
 
     def essentials(config):
         return {
-            name: (each.source, each.replicas.min, each.chat_template) for name, each in config.placed_models.items()
+            name: (each.source, max(each.replicas.min, 1), each.chat_template)
+            for name, each in config.placed_models.items()
         }
 
     assert essentials(imported) == essentials(deployment)

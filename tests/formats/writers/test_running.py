@@ -125,8 +125,14 @@ def test_the_guest_of_a_group_starts_once_the_groups_leader_serves(run_pod, tmp_
 def test_a_two_node_group_serves_a_request_on_real_vllm(vllm_command, start):
     settings = {"dtype": "float32", "max_model_len": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 256}
     template = "{% for m in messages %}{{ m['content'] }}{% endfor %}\n1, 2, 3, 4,"
+    tokenizer = "HuggingFaceTB/SmolLM2-360M-Instruct"  # The same vocabulary, in a repository with other commits.
     chat = model("HuggingFaceTB/SmolLM2-135M-Instruct", tp=1, pp=2, share=0.2, **settings)
-    result = exported("lws", {"chat": chat | {"aliases": "it's $(HOME)", "chat_template": template}}, "L4", "L4")
+    result = exported(
+        "lws",
+        {"chat": chat | {"aliases": "it's $(HOME)", "chat_template": template, "tokenizer": tokenizer}},
+        "L4",
+        "L4",
+    )
     [group] = documents(result, "LeaderWorkerSet")
 
     port = free_port()
@@ -145,7 +151,7 @@ def test_a_two_node_group_serves_a_request_on_real_vllm(vllm_command, start):
     pods = []
     for index, pod in enumerate(templates(group)):
         argv, env = process(pod, {"LWS_LEADER_ADDRESS": "127.0.0.1", "LWS_WORKER_INDEX": str(index)})
-        assert re.fullmatch("[0-9a-f]{40}", *option(argv, "--revision"))
+        assert all(re.fullmatch("[0-9a-f]{40}", *option(argv, pin)) for pin in ("--revision", "--tokenizer-revision"))
         pods.append(start([*argv, *on_loopback, *on_cpu], machine | env))
 
     client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=120)

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Collection, Iterator
 
-from moorage.formats.writers.job import Job, folders_of, is_folder
-from moorage.formats.writers.launch import served_aliases
+from moorage.formats.writers.job import Job, is_folder
+from moorage.formats.writers.launch import revisions, served_aliases
 from moorage.spec.config import ModelConfig
 from moorage.spec.findings import Code, Finding, Severity
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def losses(job: Job, platform: str, kept: Collection[str]) -> Iterator[Finding]:
@@ -48,11 +50,11 @@ def _gateway_settings(model: ModelConfig) -> Iterator[tuple[str, str]]:
 
 
 def _sources(job: Job, name: str, model: ModelConfig) -> Iterator[Finding]:
-    commit = next((each.revision for each in job.replicas if each.model == name), None) or model.revision or ""
-    if not is_folder(model.source) and not re.fullmatch(r"[0-9a-f]{40}", commit):
+    pins = revisions(job, next(each for each in job.replicas if each.model == name))
+    if not is_folder(model.source) and not _COMMIT.fullmatch(pins.get("revision", "")):
         message = f"{name} is not pinned to a commit\nIt was sized from MOORAGE_MODEL_PATH, which names none."
         yield job.about_model(Severity.NOTE, name, "model", message, "set revision to a commit")
-    if model.tokenizer not in (None, model.source, *folders_of(model)) and name not in job.tokenizer_commits:
+    if "tokenizer_revision" in pins and not _COMMIT.fullmatch(pins["tokenizer_revision"]):
         message = f"the tokenizer of {name} is not pinned to a commit"
         yield job.about_model(Severity.NOTE, name, "tokenizer", message, "set engine_args.tokenizer_revision")
     if not all(map(is_folder, model.adapters.values())):

@@ -68,7 +68,7 @@ def text(job: Job) -> str:
     deployments, sets = Names(), Names(job.labels.values())
     documents = []
     for (group, specs), *others in alike.values():
-        wanted = slug("-and-".join(job.labels[replica.model] for replica in group.replicas))
+        wanted = slug("-and-".join(dict.fromkeys(job.labels[replica.model] for replica in group.replicas)))
         name = deployments.take(wanted) if len(specs) == 1 else deployments.take(sets.take(f"{wanted}-group"))
         workload = _workload(job, name, group, specs, count=1 + len(others) if group.running else 0)
         documents.append(comment(summary(job, replica) for replica in group.replicas) + yaml_text(workload))

@@ -8,7 +8,7 @@ from typing import Any
 
 from moorage.formats.form import Engine, Option, Skipped
 from moorage.formats.tree import Tree
-from moorage.formats.words import Word, gaps_in, spelled, without_variables
+from moorage.formats.words import Word, gaps_in, spelled, unset, without_variables
 from moorage.spec.document import MAX_DEPTH, plain_key
 from moorage.spec.findings import Code, Finding, Fix, Location, Severity
 
@@ -137,19 +137,21 @@ def options_of(section: Tree) -> dict[str, Option]:
     return options
 
 
-def doubts_about(engine: Engine) -> Iterator[Finding | Skipped]:
+def mistakes_in(engine: Engine) -> Iterator[Finding]:
     """Words that vLLM would refuse, and that would otherwise be judged as if they were not there."""
     for name, option in engine.options.items():
         if name not in SIZING_OPTIONS and (meant := _near_miss(name)):
             message = f"vLLM has no option {option.location.path or name}"
             yield _warning(Code.UNKNOWN_KEY, message, f"did you mean {engine.term(meant)}?", engine, option.location)
-    for text in engine.get(STRAY, []):
-        if gaps_in(text):
-            yield Skipped(f"{engine.name}: any options in {spelled(text)}", "it has no value here")
-        elif text.strip():
-            message = "a word of the command belongs to no option\nvLLM stops at a word that it does not know."
-            advice = "remove it, or quote the value that it is part of"
-            yield _warning(Code.INVALID_INPUT, message, advice, engine, engine.locate(STRAY))
+    if any(text.strip() and not gaps_in(text) for text in engine.get(STRAY, [])):
+        message = "a word of the command belongs to no option\nvLLM stops at a word that it does not know."
+        advice = "remove it, or quote the value that it is part of"
+        yield _warning(Code.INVALID_INPUT, message, advice, engine, engine.locate(STRAY))
+
+
+def unread_in(engine: Engine) -> Iterator[Skipped]:
+    for name in (gap for text in engine.get(STRAY, []) for gap in gaps_in(text)):
+        yield Skipped(f"{engine.name}: any options in {spelled(unset(name))}", "it has no value here")
 
 
 def _near_miss(name: str) -> str | None:

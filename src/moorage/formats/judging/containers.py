@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from moorage.formats.judging import counting
-from moorage.formats.judging.ledger import Berth, Ledger, Run, Slot
+from moorage.formats.judging.ledger import Berth, Ledger, Run, Slot, Tenure
 from moorage.formats.judging.limits import limit_findings
 from moorage.formats.judging.server import Server, follows
 from moorage.formats.judging.visibility import VISIBLE, names_uuids, visible_to, visible_to_ray
@@ -18,12 +18,12 @@ Share = tuple[Berth, tuple[Gpu, ...]]
 """A container, and the cards in it that hold ranks."""
 
 
-def seat_group(ledger: Ledger, berths: Sequence[Berth], others: Sequence[Berth], stays: bool = True) -> None:
+def seat_group(ledger: Ledger, berths: Sequence[Berth], others: Sequence[Berth], tenure: Tenure = Tenure.STAYS) -> None:
     """Start the engines of containers that work together. `others` can be reached through Ray or --nnodes."""
     engines = [(berth, engine) for berth in berths for engine in berth.container.engines]
     for berth, engine in [(berth, engine) for berth, engine in engines if not follows(engine)] or engines[:1]:
         peers = [each for each in (*berths, *others) if each is not berth and (each.gpus or each.container.engines)]
-        _Seating(ledger, ledger.server(engine), berth, peers).start(stays)
+        _Seating(ledger, ledger.server(engine), berth, peers).start(tenure)
 
 
 def uses_ray(server: Server, visible: int) -> bool:
@@ -41,7 +41,7 @@ class _Seating:
     home: Berth
     peers: Sequence[Berth]
 
-    def start(self, stays: bool) -> None:
+    def start(self, tenure: Tenure) -> None:
         if why := self._why_not_judged():
             self._skip(why)
             return
@@ -60,7 +60,7 @@ class _Seating:
             return
         slots = tuple(Slot(berth.node.name, gpu) for berth, gpus in shares for gpu in gpus)
         firsts = range(0, len(slots) - server.ranks + 1, server.ranks)
-        self.ledger.runs += [Run(server, slots[first : first + server.ranks], stays) for first in firsts]
+        self.ledger.runs += [Run(server, slots[first : first + server.ranks], tenure) for first in firsts]
 
     def _skip(self, why: str) -> None:
         self.ledger.skip(f"{self.server.name}: its cards and their memory", why)
@@ -109,7 +109,7 @@ class _Seating:
         offered: dict[Slot, Berth] = {}
         for berth, gpus in [(self.home, visible), *((peer, visible_to_ray(peer)) for peer in self.peers)]:
             offered |= {slot: berth for gpu in gpus if (slot := Slot(berth.node.name, gpu)) not in offered}
-        in_use = {slot for run in self.ledger.runs if run.stays for slot in run.slots}
+        in_use = {slot for run in self.ledger.runs if run.tenure is Tenure.STAYS for slot in run.slots}
         chosen = sorted(offered, key=in_use.__contains__)[:wanted]
         if len(chosen) == wanted:
             berths = {id(offered[slot]): offered[slot] for slot in chosen}.values()

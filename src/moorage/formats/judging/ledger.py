@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from moorage.formats.form import Container, Engine, Skipped
 from moorage.formats.judging.server import Server
@@ -30,14 +31,21 @@ class Berth:
     gpus: tuple[Gpu, ...]
 
 
+class Tenure(Enum):
+    STAYS = auto()
+    LEAVES = auto()
+    """It is gone again before the next starts."""
+    ASLEEP = auto()
+    """It is scaled to nothing, so it has only to be able to start by itself."""
+
+
 @dataclass(frozen=True)
 class Run:
     """One copy of a model, with a card for each rank."""
 
     server: Server
     slots: tuple[Slot, ...]
-    stays: bool = True
-    """False for one that is gone again before the next starts."""
+    tenure: Tenure = Tenure.STAYS
 
 
 @dataclass

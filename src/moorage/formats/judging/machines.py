@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from moorage.formats.form import Container, Engine
 from moorage.formats.judging.containers import seat_group
-from moorage.formats.judging.ledger import Berth, Ledger
+from moorage.formats.judging.ledger import Berth, Ledger, Tenure
 from moorage.formats.judging.memory import memory_findings
 from moorage.formats.judging.server import follows
 from moorage.formats.judging.terms import advice_for, counted, fault
@@ -48,7 +48,8 @@ def _seat_on(ledger: Ledger, containers: Sequence[Container], node: Node) -> Non
         for engine in (each for each in container.engines if not (led and follows(each))):
             alone = replace(container, engines=(engine,))
             if berth := _berth(ledger, alone, node):
-                seat_group(ledger, [berth], [*workers, *_twins(ledger, berth)], stays=not is_replaced(engine, engines))
+                tenure = Tenure.LEAVES if is_replaced(engine, engines) else Tenure.STAYS
+                seat_group(ledger, [berth], [*workers, *_twins(ledger, berth)], tenure)
 
 
 def _twins(ledger: Ledger, berth: Berth) -> list[Berth]:

@@ -6,7 +6,7 @@ from itertools import groupby, islice
 from moorage.formats.form import Workload
 from moorage.formats.judging.containers import seat_group
 from moorage.formats.judging.kube_scheduler import Request, Room, Scheduler
-from moorage.formats.judging.ledger import Berth, Ledger
+from moorage.formats.judging.ledger import Berth, Ledger, Tenure
 from moorage.formats.judging.terms import counted, fault
 from moorage.spec.findings import Code, Finding
 from moorage.spec.units import format_size
@@ -31,9 +31,8 @@ def seat_workloads(ledger: Ledger, workloads: Sequence[Workload]) -> list[Berth]
     for workload, group in groups:
         seat_group(ledger, group, ray_workers if len(workload.pods) == 1 else ())
     for workload in (each for each in workloads if not (each.replicas or each.is_ray_cluster)):
-        # Scaled to nothing for now, so it has only to be able to start by itself.
         for _, group in _placed(ledger, [Request(workload, 0, pod) for pod in workload.pods]):
-            seat_group(ledger, group, (), stays=False)
+            seat_group(ledger, group, (), Tenure.ASLEEP)
     return [berth for workload, group in groups if workload.is_ray_cluster for berth in group if berth.container.ray]
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from moorage.formats.form import Application
 from moorage.formats.judging.bundles import RayNode, Seat, reserve, take
 from moorage.formats.judging.claims import Claim, Group, claim_findings, claim_of
-from moorage.formats.judging.ledger import Berth, Ledger, Run, Slot
+from moorage.formats.judging.ledger import Berth, Ledger, Run, Slot, Tenure
 from moorage.formats.judging.ray_cluster import CARD_RESOURCE, ray_nodes, resources_of, whole_nodes, why_pending
+from moorage.formats.judging.server import Server
 from moorage.formats.judging.terms import counted, fault
 from moorage.spec.findings import Code, Finding, Severity
 
@@ -33,7 +34,7 @@ class _Outcome:
 
 def seat_applications(ledger: Ledger, applications: Sequence[Application], pods: Sequence[Berth]) -> None:
     """`pods` are Ray's nodes under KubeRay. Without any, Ray runs on every node of the cluster."""
-    claims = [claim_of(each, ledger.server(each.engine) if each.engine else None) for each in applications]
+    claims = [claim_of(each, _server_on_gpus(ledger, each)) for each in applications]
     berths, asked = pods or whole_nodes(ledger), resources_of(group for claim in claims for group in claim.groups)
     empty = ray_nodes(ledger, berths, asked)
     for name in sorted(asked - {"CPU", "GPU", "memory"}):
@@ -52,6 +53,17 @@ def seat_applications(ledger: Ledger, applications: Sequence[Application], pods:
         for claim, seats in outcome.seated:
             cards = [(berths[seat.node], card) for seat in seats for card in seat.cards]
             _start(ledger, claim, [Slot(berth.node.name, berth.gpus[card]) for berth, card in cards])
+
+
+def _server_on_gpus(ledger: Ledger, application: Application) -> Server | None:
+    """Serve's own LLM deployment takes bundles with no GPU to mean a CPU."""
+    if application.engine is None:
+        return None
+    server = ledger.server(application.engine)
+    if server.on_cpu or (application.tool == "serve-llm" and not any(each.get("GPU") for each in application.bundles)):
+        ledger.skip(f"{server.name}: its cards and their memory", "it runs on no GPU")
+        return None
+    return server
 
 
 def _schedule(nodes: list[RayNode], claims: Sequence[Claim]) -> _Outcome:
@@ -127,7 +139,7 @@ def _start(ledger: Ledger, claim: Claim, slots: list[Slot]) -> None:
     # An actor's own card, when it has one, comes first.
     slots = slots[-server.ranks :] if claim.idle_gpus else slots[: server.ranks]
     if len(set(slots)) == len(slots):
-        ledger.runs.append(Run(server, tuple(slots), stays=bool(claim.application.replicas)))
+        ledger.runs.append(Run(server, tuple(slots), Tenure.STAYS if claim.application.replicas else Tenure.ASLEEP))
         return
     shared = next(slot for slot in slots if slots.count(slot) > 1)
     message = (

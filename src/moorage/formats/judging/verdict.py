@@ -11,7 +11,7 @@ from moorage.formats.judging.pods import seat_workloads
 from moorage.formats.judging.serve import seat_applications
 from moorage.formats.judging.server import Server, follows
 from moorage.formats.judging.settings import settings_findings, splits_further, unmodelled
-from moorage.formats.options import doubts_about
+from moorage.formats.options import mistakes_in, unread_in
 from moorage.formats.words import spelled
 from moorage.spec.cluster import Card, Cluster
 from moorage.spec.findings import Finding, Fix, Report, Severity
@@ -26,9 +26,7 @@ class Check(Report):
 
 def judge(deployment: Deployment, servers: Mapping[int, Server], cluster: Cluster | None) -> Check:
     """`servers` has an entry for the identity of each engine."""
-    ledger = Ledger(
-        cluster or ample_cluster(), cluster is not None, servers, [], [*deployment.findings], [*deployment.skipped]
-    )
+    ledger = Ledger(cluster or ample_cluster(), cluster is not None, servers, findings=[*deployment.findings])
     if cluster is None:
         ledger.skip(
             "GPU memory, the cards' features, and whether there are enough cards",
@@ -45,7 +43,7 @@ def judge(deployment: Deployment, servers: Mapping[int, Server], cluster: Cluste
         for run in ledger.runs
     ]
     ledger.findings += memory_findings(runs)
-    skipped = (Skipped(spelled(each.what), spelled(each.why)) for each in ledger.skipped)
+    skipped = (Skipped(spelled(each.what), spelled(each.why)) for each in (*ledger.skipped, *deployment.skipped))
     return Check(_once_each(ledger.findings), tuple(dict.fromkeys(skipped)))
 
 
@@ -54,8 +52,8 @@ def _judge_settings(ledger: Ledger, server: Server) -> bool:
     runs = [run for run in ledger.runs if run.server.engine is server.engine]
     if follows(server.engine) and not runs:
         return True
-    for doubt in (*doubts_about(server.engine), *unmodelled(server)):
-        (ledger.skipped if isinstance(doubt, Skipped) else ledger.findings).append(doubt)  # type: ignore[arg-type]
+    ledger.findings += mistakes_in(server.engine)
+    ledger.skipped += [*unread_in(server.engine), *unmodelled(server)]
     cards = [slot.gpu.card for run in runs for slot in run.slots] or [_likeliest_card(ledger.cluster)]
     found = list(settings_findings(runs[0].server if runs else server, cards))
     ledger.findings += found

@@ -1,25 +1,17 @@
 """A Ray Serve file: applications of `ray.serve.llm`, of ray-llm, or written by hand."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from moorage.formats.files import Files, not_here
-from moorage.formats.form import Application, Deployment, Engine, Option, Skipped, joined
-from moorage.formats.options import SIZING_OPTIONS, option_name, options_of
+from moorage.formats.form import Application, Deployment, Engine, Option, joined
+from moorage.formats.options import options_of
 from moorage.formats.readers import ray_llm
 from moorage.formats.readers import serve_options as serve
+from moorage.formats.readers.hand_written import read_hand_written
 from moorage.formats.readers.processes import pinned_release
 from moorage.formats.tree import Tree, trees_in
-from moorage.spec.findings import Location
 
 MAX_RANKS = 1024
-_USUAL_NAMES = {
-    **dict.fromkeys(("model", "model_id", "model_name", "model_path", "model_name_or_path", "model_source"), "model"),
-    **dict.fromkeys(("tensor_parallelism", "tensor_parallel", "tp_size"), "tensor_parallel_size"),
-    **dict.fromkeys(("pipeline_parallelism", "pipeline_parallel", "pp_size"), "pipeline_parallel_size"),
-    **{name: name for name in (*SIZING_OPTIONS, "worker_use_ray", "revision", "tokenizer", "chat_template")},
-}
-"""What hand-written applications call vLLM's options, in their arguments or their variables."""
 
 
 def is_serve_file(document: Tree) -> bool:
@@ -59,7 +51,7 @@ def _application(written: Tree, files: Files) -> Deployment:
     ):
         models = [each for key in ("models", "embedding_models") for each in args[key].one_or_many()]
         return Deployment(applications=tuple(ray_llm.read_model(_followed(each, files), files) for each in models))
-    return _hand_written(written, files)
+    return read_hand_written(written, files)
 
 
 def _followed(config: Tree, files: Files) -> Tree:
@@ -117,86 +109,8 @@ def read_llm_config(config: Tree, files: Files, application: Tree | None = None)
         serving=serve.serving_of(deployment) | {"gpu": serve.cards_in(actor, *bundles)},
         left_out=(*(key for key, _ in config.items() if key not in known), *serve.left_out_of(deployment)),
     )
-    places = _places(deployment, written[0] if written else kwargs["tensor_parallel_size"], *written)
+    places = serve.places_in(deployment, written[0] if written else kwargs["tensor_parallel_size"], *written)
     places |= dict.fromkeys(selector, config["accelerator_type"].location)
     replicas = serve.least_replicas(deployment).count(1)
     strategy = serve.strategy_of(placement["strategy"])
     return Application("serve-llm", name.text, name.location, engine, replicas, actor, bundles, strategy, places)
-
-
-def _places(deployment: Tree, bundles: Tree, *each: Tree) -> dict[str, Location]:
-    actor = deployment["ray_actor_options"]
-    settings = {
-        "replicas": serve.least_replicas(deployment),
-        "actor": actor["num_gpus"] or actor,
-        "bundles": bundles,
-        "CPU": actor["num_cpus"],
-    }
-    settings |= dict.fromkeys(serve.card_selector(actor["accelerator_type"]), actor["accelerator_type"])
-    return serve.places_of(actor["resources"], *each) | {key: tree.location for key, tree in settings.items() if tree}
-
-
-def _hand_written(written: Tree, files: Files) -> Deployment:
-    """Only its code says which deployment holds the engine, so it is taken to be the one that asks for most."""
-    deployments = list(written["deployments"]) or [written["deployment"]]
-    main = max(deployments, key=_appetite)
-    applications = tuple(_deployment(each, written, files, each is main) for each in deployments)
-    name = written["name"].text or written["import_path"].text
-    if any(application.engine for application in applications):
-        why = (
-            "Moorage runs no code; its settings are taken to reach vLLM as they are, and its ranks to be Ray's workers"
-        )
-    else:
-        why = "its model is named only in its code, so only its requests to Ray are judged"
-    return Deployment(applications=applications, skipped=(Skipped(f"the code of the application {name}", why),))
-
-
-def _appetite(deployment: Tree) -> tuple[object, ...]:
-    actor = serve.actor_of(deployment["ray_actor_options"])
-    names_model = deployment["user_config"].has(*_USUAL_NAMES)
-    return (
-        names_model,
-        bool(deployment["placement_group_bundles"]),
-        actor["GPU"],
-        "llm" in deployment["name"].text.lower(),
-        actor["CPU"],
-    )
-
-
-def _deployment(deployment: Tree, application: Tree, files: Files, holds_engine: bool) -> Application:
-    written = deployment["ray_actor_options"]
-    runtime_envs = [application["runtime_env"], written["runtime_env"]]
-    actor = serve.actor_of(written) if written else None
-    bundles = tuple(map(serve.bundle_of, deployment["placement_group_bundles"]))
-    options = dict(
-        _settings(application["args"], deployment["user_config"], *(each["env_vars"] for each in runtime_envs))
-    )
-    engine = None
-    if holds_engine and "model" in options:
-        engine = Engine(
-            options["model"].location,
-            options,
-            serve.variables_of(*runtime_envs),
-            files,
-            version=pinned_release(serve.packages_of(*runtime_envs)),
-            prefix="",
-            terms={name: (option.location.path or name).rpartition(".")[2] for name, option in options.items()},
-            serving=serve.serving_of(deployment) | {"gpu": serve.cards_in(actor or {}, *bundles)},
-            left_out=("the application's own code", *serve.left_out_of(deployment)),
-        )
-    name = engine.name if engine else deployment["name"].text or application["name"].text
-    places = _places(deployment, deployment["placement_group_bundles"], *deployment["placement_group_bundles"])
-    replicas, strategy = (
-        serve.least_replicas(deployment).count(1),
-        serve.strategy_of(deployment["placement_group_strategy"]),
-    )
-    return Application("hand-written", name, deployment.location, engine, replicas, actor, bundles, strategy, places)
-
-
-def _settings(*sections: Tree) -> Iterator[tuple[str, Option]]:
-    for section in (each for each in reversed(sections) if isinstance(each.data, dict)):
-        for name, option in options_of(section).items():
-            if usual := _USUAL_NAMES.get(option_name(name.removeprefix("vllm_"))):
-                yield usual, option
-        for key in ("engine_args", "engine_kwargs", "vllm_args", "engine_config"):
-            yield from options_of(section[key]).items() if isinstance(section[key].data, dict) else ()

@@ -97,3 +97,15 @@ def cards_in(*asked: Resources) -> list[str]:
     names = (name for resources in asked for name in resources if name.startswith("accelerator_type"))
     cards = (name.removeprefix("accelerator_type")[1:].replace("_", "-").upper() for name in names)
     return [card for card in dict.fromkeys(cards) if card != "CPU"]
+
+
+def places_in(deployment: Tree, bundles: Tree, *each: Tree) -> dict[str, Location]:
+    actor = deployment["ray_actor_options"]
+    settings = {
+        "replicas": least_replicas(deployment),
+        "actor": actor["num_gpus"] or actor,
+        "bundles": bundles,
+        "CPU": actor["num_cpus"],
+    }
+    settings |= dict.fromkeys(card_selector(actor["accelerator_type"]), actor["accelerator_type"])
+    return places_of(actor["resources"], *each) | {key: tree.location for key, tree in settings.items() if tree}

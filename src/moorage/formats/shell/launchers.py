@@ -12,7 +12,7 @@ SHELLS = ("sh", "bash", "zsh", "dash", "ash")
 CONTAINER_TOOLS = ("docker", "podman", "nerdctl", "nvidia-docker")
 
 _LAUNCHERS = (
-    *("sudo", "doas", "nohup", "env", "exec", "command", "time", "timeout", "nice", "ionice", "setsid", "stdbuf"),
+    *("$", "sudo", "doas", "nohup", "env", "exec", "command", "time", "timeout", "nice", "ionice", "setsid", "stdbuf"),
     *("numactl", "taskset", "unbuffer", "tini", "dumb-init", "srun", "nsys", "opentelemetry-instrument"),
     *("uv", "uvx", "poetry", "pipenv", "pdm", "pixi", "conda", "mamba", "micromamba", "tmux", "screen"),
 )
@@ -71,3 +71,18 @@ def _starts(word: Word, following: list[str]) -> bool:
     if _program(word) in ("vllm", "ray", "openllm"):
         return following in (["serve"], ["start"])
     return bool(_STARTED.fullmatch(_program(word)))
+
+
+def script_of(command: Command) -> tuple[Word | None, tuple[Word, ...]]:
+    """The text that a command hands to a shell, and its arguments. With no such text, the command that is left."""
+    is_shell = command.program in SHELLS
+    if not (is_shell or command.program.endswith(".sh")):
+        return None, command.words
+    words = command.words[is_shell:]
+    first = next((at for at, word in enumerate(words) if not re.fullmatch(r"[-+].*|pipefail", word.text, re.S)), None)
+    if first is None:
+        return None, ()
+    if any(re.fullmatch(r"-[a-z]*c[a-z]*", word.text) for word in words[:first]):
+        return words[first], words[first + 2 :]  # The word after the text is the script's own name.
+    script = command.files.read(words[first].text)
+    return script, words[first + bool(script) :]

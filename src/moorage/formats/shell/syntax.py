@@ -1,69 +1,13 @@
-"""The shape of a script."""
+"""Reads a script's tokens into its shape."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
+from moorage.formats.shell.nodes import Block, Case, Chain, For, Function, If, Loop, Node, Simple
 from moorage.formats.shell.tokens import Token, tokens_in
 from moorage.formats.words import Word
 from moorage.spec.document import MAX_DEPTH
 from moorage.spec.findings import Code, InputError, error
-
-
-@dataclass
-class Simple:
-    words: list[Word] = field(default_factory=list)
-    items: list[Word] | None = None
-    """What is in the brackets of `NAME=(...)`."""
-    document: Word | None = None
-    literal_document: bool = False
-    output: Word | None = None
-
-
-@dataclass(frozen=True)
-class Chain:
-    """Commands joined by `&&`, `||` and `|`, each with the operator before it."""
-
-    links: list[tuple[str, "Node"]]
-    background: bool
-
-
-@dataclass(frozen=True)
-class Block:
-    body: list[Chain]
-    subshell: bool = False
-
-
-@dataclass(frozen=True)
-class If:
-    """Also a `while` or an `until`, whose body is read once."""
-
-    condition: Block
-    then: Block
-    otherwise: "Node"
-
-
-@dataclass(frozen=True)
-class For:
-    name: Word
-    values: list[Word]
-    body: Block
-
-
-@dataclass(frozen=True)
-class Case:
-    subject: Word
-    arms: list[tuple[list[Word], Block]]
-
-
-@dataclass(frozen=True)
-class Function:
-    name: str
-    body: "Node"
-
-
-Node = Simple | Block | If | For | Case | Function
-_NOTHING = Block([])
 
 
 def parse(script: Word) -> Block:
@@ -133,8 +77,8 @@ class _Parser:
     def _command(self) -> Node:
         readers: dict[str, Callable[[], Node]] = {
             "if": self._if,
-            "while": lambda: If(self._until("do"), self._until("done"), _NOTHING),
-            "until": lambda: If(self._until("do"), _NOTHING, self._until("done")),
+            "while": lambda: Loop(self._until("do"), self._until("done"), until=False),
+            "until": lambda: Loop(self._until("do"), self._until("done"), until=True),
             "for": self._for,
             "case": self._case,
             "function": lambda: self._function(self._word()),

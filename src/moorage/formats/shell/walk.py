@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from moorage.formats.files import Files, from_environment
+from moorage.formats.files import Files
 from moorage.formats.shell.arithmetic import holds
+from moorage.formats.shell.assignments import after_call, after_either, apply_builtin, assign, evaluate
 from moorage.formats.shell.expansion import MAX_ITEMS, Variables
-from moorage.formats.shell.launchers import ASSIGNMENT, SHELLS, Command, unwrapped
-from moorage.formats.shell.syntax import Block, Case, Chain, For, Function, If, Node, Simple, parse
+from moorage.formats.shell.launchers import ASSIGNMENT, Command, script_of, unwrapped
+from moorage.formats.shell.nodes import Block, Case, Chain, For, Function, If, Loop, Node, Simple
+from moorage.formats.shell.syntax import parse
 from moorage.formats.words import Word, gaps_in, unset, without_variables
 from moorage.spec.document import MAX_DEPTH
 from moorage.spec.findings import Code, InputError, error
@@ -20,6 +22,7 @@ MAX_ROUNDS = 64
 Outcome = bool | None
 """Whether a command succeeds; None when only running it would tell."""
 _DECLARATIONS = ("export", "local", "readonly", "declare", "typeset")
+_COUNTS = re.compile(r"^-[lg][te]$|^\(\(")
 _COUNTING = re.compile(r"\(\(\s*(\w+)\s*=([^;]+);\s*\1\s*<(=?)([^;]+);\s*(?:\1\+\+|\+\+\1)\s*\)\)")
 
 
@@ -62,25 +65,18 @@ class _Walk:
 
     def launch(self, command: Command) -> None:
         command = unwrapped(command)
-        operands = command.words[1:] if command.program in SHELLS else command.words
-        flag = next((at for at, word in enumerate(operands) if re.fullmatch(r"-[a-z]*c[a-z]*", word.text)), None)
-        paths = [at for at, word in enumerate(operands) if not word.text.startswith("-")]
-        if command.program in SHELLS and flag is not None and (texts := [at for at in paths if at > flag]):
-            self.shell(command, operands[texts[0]], operands[texts[0] + 2 :])
-        elif paths and (command.program in SHELLS or command.program.endswith(".sh")):
-            if script := self._files.read(operands[paths[0]].text):
-                self.shell(command, script, operands[paths[0] + 1 :])
-            else:
-                self.commands.append(replace(command, words=operands[paths[0] :]))
-        elif command.words:
-            self.commands.append(command)
+        script, arguments = script_of(command)
+        if script:
+            self.shell(command, script, arguments)
+        elif arguments:
+            self.commands.append(replace(command, words=arguments))
 
     def _parsed(self, script: Word) -> Block:
-        self._steps += len(script.text) // 64
+        self._steps += len(script.text) // 16
         return parse(script)
 
     def _run(self, node: Node) -> Outcome:
-        self._steps, self._depth = self._steps + 1, self._depth + 1
+        self._steps, self._depth = self._steps + 1 + len(self._variables.values) // 256, self._depth + 1
         if self._steps > MAX_STEPS or self._depth > 2 * MAX_DEPTH:
             message = f"the script goes beyond the limit of {MAX_STEPS:,} steps, or calls itself"
             raise InputError(error(Code.LIMIT_EXCEEDED, message, location=self._at.at()))
@@ -97,6 +93,8 @@ class _Walk:
             case If():
                 outcome = self._run(node.condition)
                 self._either([node.then] * (outcome is not False) + [node.otherwise] * (outcome is not True))
+            case Loop():
+                self._loop(node)
             case For():
                 self._for(node)
             case Case():
@@ -133,16 +131,21 @@ class _Walk:
             self._run(branches[0])
             return
         before, outer = self._variables, self._mood
-        self._mood, after = replace(outer, doubtful=True), before.copy()
+        self._mood, outcomes = replace(outer, doubtful=True), []
         for branch in branches:
             self._variables = before.copy()
             self._run(branch)
-            after.exported |= self._variables.exported
-            for name, values in self._variables.values.items():
-                known = after.values.setdefault(name, values)
-                if known and [word.text for word in known] != [word.text for word in values]:
-                    after.values[name] = [known[0].saying(from_environment(name) or unset(name))]
-        self._variables, self._mood = after, outer
+            outcomes.append(self._variables)
+        self._variables, self._mood = after_either(before, outcomes), outer
+
+    def _loop(self, loop: Loop) -> None:
+        """Only a loop that counts is followed beyond its first round; the others wait or restart."""
+        counts = any(_COUNTS.search(word.text) for word in _words_of(loop.condition))
+        for number in range(MAX_ROUNDS if counts else 1):
+            outcome = self._run(loop.condition)
+            if outcome is loop.until or (number and outcome is None):
+                return
+            self._either([loop.body, Block([])][: 2 if outcome is None else 1])
 
     def _for(self, loop: For) -> None:
         name, values = loop.name.text, self._fields(loop.values)
@@ -166,7 +169,7 @@ class _Walk:
 
     def _fields(self, words: Sequence[Word]) -> list[Word]:
         fields = [field for word in words for field in self._variables.fields(word)]
-        self._steps += len(fields) // 16
+        self._steps += len(fields) // 4
         return fields[:MAX_ITEMS]
 
     def _simple(self, command: Simple) -> Outcome:
@@ -176,24 +179,16 @@ class _Walk:
         leading = next((at for at, word in enumerate(words) if not ASSIGNMENT.match(word.text)), len(words))
         if declared or leading == len(words):
             exported = self._exports_all or (declared and (words[0].text == "export" or "-x" in _texts(words)))
-            self._assign(self._variables, words[declared:], command.items, exported)
+            items = None if command.items is None else self._fields(command.items)
+            assign(self._variables, words[declared:], items, exported)
             return True
+        if words[0].text.startswith("(("):
+            return evaluate(self._variables, words[0].saying(words[0].text[2:-2]))
         own = self._variables.copy()
-        self._assign(own, words[:leading], None, exported=True)
+        assign(own, words[:leading], None, exported=True)
         fields = self._fields(words[leading:])
         self._write(command, fields)
         return self._call(fields, own) if fields else True
-
-    def _assign(self, into: Variables, words: Sequence[Word], items: list[Word] | None, exported: bool) -> None:
-        for word in words:
-            name, sign, value = (word.text if ASSIGNMENT.match(word.text) else into.text(word)).partition("=")
-            name, kept = name.rstrip("+"), into.values.get(name[:-1], []) if name.endswith("+") else []
-            if items is not None and sign and not value:
-                into.values[name] = [*kept, *self._fields(items)][:MAX_ITEMS]
-            elif sign:
-                text = into.text(word.saying(value)) if ASSIGNMENT.match(word.text) else value
-                into.values[name] = [word.saying("".join(_texts(kept[:1])) + text)]
-            into.exported |= {name} if exported else set()
 
     def _write(self, command: Simple, fields: Sequence[Word]) -> None:
         """A file that the script writes, such as a config, is there for later commands."""
@@ -234,22 +229,19 @@ class _Walk:
             self._exports_all = next(
                 (text[0] == "-" for text in texts if re.fullmatch("[-+][a-z]*a[a-z]*", text)), self._exports_all
             )
-        elif name == "shift":
-            values["@"] = values.get("@", [])[int(texts[0]) if re.fullmatch("[0-9]", "".join(texts)) else 1 :]
-        elif name == "unset":
-            self._variables.values = {each: value for each, value in values.items() if each not in texts}
         else:
-            return False
+            return apply_builtin(self._variables, name, arguments)
         return True
 
-    def _within(self, body: Node, arguments: list[Word], own: Variables) -> None:
-        """Variables set before a function's name hold only for the call."""
+    def _within(self, body: Node, arguments: list[Word], given: Variables) -> None:
         before = self._variables
-        passing = {"@", *(name for name, value in own.values.items() if before.values.get(name) is not value)}
-        self._variables = Variables({**own.values, "@": arguments}, set(own.exported))
+        self._variables = Variables({**given.values, "@": arguments}, set(given.exported))
         self._run(body)
-        kept = {name: value for name, value in self._variables.values.items() if name not in passing}
-        self._variables = Variables(before.values | kept, before.exported | (self._variables.exported - passing))
+        self._variables = after_call(before, given, self._variables)
+
+
+def _words_of(block: Block) -> list[Word]:
+    return [word for chain in block.body for _, node in chain.links if isinstance(node, Simple) for word in node.words]
 
 
 def _ends_script(name: str, arguments: list[str]) -> bool:

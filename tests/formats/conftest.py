@@ -1,0 +1,11 @@
+import pytest
+from support.serving import EXAMPLE_MODELS
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    """The example models, no hub, no installed vLLM, and a folder of the test's own to write files in."""
+    monkeypatch.setenv("MOORAGE_MODEL_PATH", str(EXAMPLE_MODELS))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("moorage.app.checking.installed_engines", lambda config: {})
+    monkeypatch.chdir(tmp_path)

@@ -2,11 +2,9 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
@@ -17,6 +15,7 @@ import openai
 import orjson
 import psutil
 from huggingface_hub import snapshot_download
+from support.serving import free_port, wait_for
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -42,18 +41,6 @@ DEFAULT_FLAGS = {
 @cache
 def folder_of(model):
     return Path(snapshot_download(model, allow_patterns=["*.json", "merges.txt", "vocab.txt", "model.safetensors"]))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def wait_for(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
 
 
 class Engine:

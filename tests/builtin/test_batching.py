@@ -4,8 +4,9 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from builtin.launching import Engine, wait_for
+from builtin.launching import Engine
 from builtin.references import greedy_texts, save_tiny_model
+from support.serving import wait_for
 
 PAGE_BYTES = 16 * (2 * 2 * 2 * 8 * 4)
 

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import orjson
 import pytest
-from builtin.launching import GPT2, MIB, NAME, SMOL, Engine, folder_of, wait_for
+from builtin.launching import GPT2, MIB, NAME, SMOL, Engine, folder_of
 from builtin.references import greedy_texts
+from support.serving import wait_for
 from transformers import AutoTokenizer
 
 COUNTING = "1, 2, 3, 4, 5,"

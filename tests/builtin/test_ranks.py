@@ -2,8 +2,9 @@
 
 import psutil
 import pytest
-from builtin.launching import MIB, SMOL, Engine, folder_of, wait_for
+from builtin.launching import MIB, SMOL, Engine, folder_of
 from builtin.references import save_tiny_model
+from support.serving import wait_for
 
 
 def are_gone(processes):
@@ -44,7 +45,7 @@ def test_a_dead_rank_ends_the_engine(three_ranks):
     followers = three_ranks.followers
     followers[-1].kill()
     assert three_ranks.last_words().startswith("error: rank 2 was killed by signal 9")
-    wait_for(lambda: are_gone(followers), seconds=3)
+    wait_for(lambda: are_gone(followers), timeout=3)
 
 
 def test_no_rank_outlives_a_killed_server(tmp_path):
@@ -52,4 +53,4 @@ def test_no_rank_outlives_a_killed_server(tmp_path):
         wait_for(lambda: engine.followers)
         followers = engine.followers
         engine.process.kill()
-        wait_for(lambda: are_gone(followers), seconds=3)
+        wait_for(lambda: are_gone(followers), timeout=3)

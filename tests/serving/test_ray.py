@@ -17,10 +17,12 @@ NODES = {"head": (), "gpu-0": (H100,) * 8, "gpu-1": (H100,) * 8, "ampere": (A100
 
 
 @pytest.fixture(scope="module")
-def shared_cluster(fake_cards):
+def shared_cluster(fake_cards, scripted_command):
+    """Only the H100 nodes have the scripted engine on their PATH."""
+    path = {"PATH": f"{Path(scripted_command).parent}{os.pathsep}{os.environ['PATH']}"}
     with ray_cluster() as cluster:
         for name, cards in NODES.items():
-            cluster.add(name, fake_cards(*cards, node=name))
+            cluster.add(name, fake_cards(*cards, node=name) | (path if H100 in cards else {}))
         yield cluster
 
 
@@ -113,6 +115,14 @@ def test_draining_a_node_moves_its_replica_and_gives_its_card_back(cluster, scri
         assert (code, outcome["restarts"]) == (0, [])
         assert [replica["ranks"][0]["node"] for replica in server.replicas()] == ["gpu-1"]
         wait_for(lambda: cluster.gpus_in_use() == 1)
+
+
+def test_a_node_without_vllm_is_named(cluster, scripted, tmp_path):
+    by_name = {"engines": {"vllm": {"command": "scripted-vllm"}}}
+    config = scripted({"nodes": only("ampere")}, chat={"engine": "vllm"})
+    with served(tmp_path, config, "--ray", cluster.address, env=cluster.env) as server:
+        code, outcome = server.apply(tmp_path, config | by_name)
+        assert (code, outcome["findings"][0]["message"]) == (1, "chat cannot run: vLLM is not installed on ampere")
 
 
 def test_serve_inside_ray_serve_replicas_reserves_each_card_once(cluster, scripted, tmp_path):

@@ -1,12 +1,13 @@
 """Parts of a real Ray cluster killed, frozen and replaced under a running server."""
 
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 
 import psutil
 import pytest
-from support.cards import H100
+from support.cards import A100, H100
 from support.ray_cluster import ray_cluster, signal_all
 from support.scripted_engine import counted
 from support.serving import codes, is_alive, served, wait_for
@@ -108,6 +109,19 @@ def test_a_node_with_another_moorage_is_left_out_by_name(serve, cluster, fake_ca
         assert finding["message"].startswith("stale (127.0.0.1) is left out: it has Python 3.")
         assert "Moorage 0.0.1" in finding["message"]
     os.kill(cluster.raylets["stale"], signal.SIGKILL)
+
+
+def test_it_waits_for_nodes_and_names_the_one_that_lacks_a_folder(cluster, scripted, fake_cards, tmp_path):
+    config = scripted(chat={"gpu": "A100"})
+    flags = ("--ray", cluster.address, "--wait-for-nodes", 4)
+    with served(tmp_path, config, *flags, env=cluster.env, wait=False) as server:
+        wait_for(lambda: "3 of 4 nodes have joined" in server.output)
+        assert "3 of 4 nodes" in server.replicas()[0]["reason"]
+        shutil.rmtree(config["models"]["chat"]["model"])
+        cluster.add("late", fake_cards(A100))
+        assert server.process.wait(120) == 1
+        assert "on late, there is no folder" in server.output
+    wait_for(lambda: not cluster.gpus_in_use(), NOTHING_IS_LEFT_SECONDS)
 
 
 def test_when_the_head_is_killed_no_engine_is_left_unowned(serve, cluster):

@@ -98,6 +98,7 @@ def test_every_error_comes_at_once_each_at_its_line(errors):
         (model("gpu_memory_utilization: .nan"), "finite number"),
         (model("tensor_parallel_size: true"), "not true or false"),
         (model("url: http://127.0.0.1:1/v1\ngpu: H100"), "cannot take gpu"),
+        (model(r'engine_args: {seed: "\ud800"}'), "half of a surrogate pair"),
         (model("chat_template: absent.jinja"), "cannot read"),
         (model("engine_args: {tensor-parallel: 2}"), "would undo the plan"),
         (model("engine_args: {--API-key: x}"), "would undo the plan"),

@@ -57,6 +57,9 @@ class Engine:
             return web.json_response({"error": "Unauthorized"}, status=401)
         return await handler(request)
 
+    async def health(self, request):
+        return web.Response()
+
     async def metrics(self, request):
         lines = [
             f'vllm:generation_tokens_total{{engine="0"}} {self.generated}',
@@ -137,6 +140,7 @@ def main():
 
     engine = Engine(args.served_model_name)
     app = web.Application(middlewares=[engine.require_key])
+    app.router.add_get("/health", engine.health)
     app.router.add_get("/metrics", engine.metrics)
     app.router.add_post("/v1/embeddings", engine.embed)
     app.router.add_post("/v1/completions", engine.generate)

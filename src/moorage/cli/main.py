@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from moorage.cli import apply, check, doctor, estimate, export, logs, plan, serve, status
+from moorage.cli import apply, check, doctor, estimate, export, import_, logs, plan, serve, status
 from moorage.cli.output import EXIT_CANNOT_RUN, EXIT_UNREADABLE, answer, show
 from moorage.spec.findings import Code, InputError, MoorageError, Report, error
 from moorage.views.findings import findings_view
 
-COMMANDS = (serve, plan, estimate, check, export, apply, status, logs, doctor)
+COMMANDS = (serve, plan, estimate, check, import_, export, apply, status, logs, doctor)
 
 
 class Parser(argparse.ArgumentParser):

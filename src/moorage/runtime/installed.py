@@ -15,7 +15,9 @@ _BUILTIN_NEEDS = ("torch", "transformers", "accelerate")
 
 def installed_engines(config: Config) -> dict[str, str]:
     versions = {}
-    if (command := shutil.which(config.engines.vllm.command)) and (version := _vllm_version(command)):
+    if (command := shutil.which(config.engines.vllm.command)) and (
+        version := _vllm_version(command, Path(command).stat().st_mtime)
+    ):
         versions["vllm"] = version
     if all(map(util.find_spec, _BUILTIN_NEEDS)):
         versions["builtin"] = metadata.version("moorage")
@@ -23,8 +25,11 @@ def installed_engines(config: Config) -> dict[str, str]:
 
 
 @cache
-def _vllm_version(command: str) -> str | None:
-    """From the package beside the command. Only a wrapper script is asked, as that takes many seconds."""
+def _vllm_version(command: str, changed_at: float) -> str | None:
+    """From the package beside the command. Only a wrapper script is asked, as that takes many seconds.
+
+    `changed_at` is part of the cache's key, so that an upgrade is noticed.
+    """
     prefix = Path(command).resolve().parent.parent
     folders = [str(folder) for folder in prefix.glob("lib*/python3*/*-packages")]
     for distribution in metadata.distributions(name="vllm", path=folders):

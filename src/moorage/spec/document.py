@@ -1,5 +1,6 @@
 """A YAML file as plain data that remembers the line of every key."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +21,7 @@ MAX_VALUES = 20_000
 """Counted with aliases expanded, so that a small file cannot unfold into a huge one."""
 
 KeyPath = tuple[str | int, ...]
+_NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")
 _YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -175,6 +177,9 @@ class _Flattener:
 
     def _scalar(self, node: Node) -> Any:
         kind = str(node.tag).removeprefix(_YAML_TAG)
+        if _NO_CHARACTER.search(node.value):
+            self._complain("this text holds a NUL, or half of a surrogate pair; write the character itself", node)
+            return _NO_CHARACTER.sub("?", node.value)
         if kind not in ("null", "bool", "int", "float"):
             return node.value
         try:

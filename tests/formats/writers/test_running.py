@@ -5,7 +5,6 @@ import re
 import shlex
 import signal
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -15,36 +14,16 @@ from formats.writers.kubelet import option, process, templates
 from openai import APIConnectionError, OpenAI
 from support import scripted_engine
 from support.planning import TINY, model
-from support.serving import free_port
+from support.serving import free_port, wait_for
 
 from moorage.runtime.processes import Process
-
-# The scripted engine, with the route that the script waits for.
-WITH_HEALTH = """
-import runpy, sys
-from aiohttp import web
-async def health(request): return web.Response()
-def run_app(app, serve=web.run_app, **settings):
-    app.router.add_get("/health", health)
-    serve(app, **settings)
-web.run_app = run_app
-runpy.run_path(sys.argv.pop(1), run_name="__main__")
-"""
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 @pytest.fixture
 def start(request):
     def started(argv, env):
         pod = Process(argv, env)
-        request.addfinalizer(lambda: (pod.kill(), until(pod.is_gone)))
+        request.addfinalizer(lambda: (pod.kill(), wait_for(pod.is_gone)))
         return pod
 
     return started
@@ -54,7 +33,7 @@ def start(request):
 def run_pod(start, tmp_path, monkeypatch):
     """Runs a shared pod's script on scripted engines, which record into `tmp_path`."""
     program("curl")
-    engine = shlex.join([sys.executable, "-c", WITH_HEALTH, scripted_engine.__file__])
+    engine = shlex.join([sys.executable, scripted_engine.__file__])
     (tmp_path / "vllm").write_text(f'#!/bin/sh\nexec {engine} "$@" --host 127.0.0.1\n')
     (tmp_path / "vllm").chmod(0o755)
     monkeypatch.chdir(tmp_path)
@@ -76,7 +55,7 @@ def pair(**variables):
 
 
 def started(folder, count):
-    return until(lambda: len(found := scripted_engine.starts(folder)) == count and found)
+    return wait_for(lambda: len(found := scripted_engine.starts(folder)) == count and found)
 
 
 def test_odd_names_and_values_arrive_as_written(run_pod, tmp_path):
@@ -96,12 +75,12 @@ def test_engines_start_in_turn_and_the_pod_ends_when_any_does(run_pod, tmp_path,
     assert pod.exit_code() is None
 
     os.kill(starts[victim]["pid"], signal.SIGTERM)  # It then exits with 0, as vLLM does when it loses a rank.
-    assert until(pod.exit_code) == 1
+    assert wait_for(pod.exit_code) == 1
 
 
 def test_an_engine_that_fails_to_start_ends_the_pod_before_the_next_starts(run_pod, tmp_path):
     pod = run_pod(**pair(SCRIPTED_CRASH="out of memory"))
-    assert until(pod.exit_code) == 1
+    assert wait_for(pod.exit_code) == 1
     assert [each["model"] for each in scripted_engine.starts(tmp_path)] == ["a"]
 
 
@@ -109,7 +88,7 @@ def test_a_pod_that_is_told_to_stop_passes_that_on(run_pod, tmp_path):
     pod = run_pod(**pair())
     engines = [psutil.Process(each["pid"]) for each in started(tmp_path, 2)]
     os.kill(pod.pid, signal.SIGTERM)  # The kubelet signals the first process alone.
-    until(lambda: not any(engine.is_running() for engine in engines))
+    wait_for(lambda: not any(engine.is_running() for engine in engines))
 
 
 def test_the_guest_of_a_group_starts_once_the_groups_leader_serves(run_pod, tmp_path):
@@ -165,4 +144,4 @@ def test_a_two_node_group_serves_a_request_on_real_vllm(vllm_command, start):
         except APIConnectionError:
             return time.sleep(1)
 
-    assert until(answer, 400).choices[0].message.content.startswith(" 5, 6")
+    assert wait_for(answer, 400).choices[0].message.content.startswith(" 5, 6")

@@ -11,6 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from moorage.runtime.agent import Agent, Sighting
 from moorage.runtime.heartbeat import BEAT_SECONDS
+from moorage.runtime.installed import installed_engines
+from moorage.spec.config import Config
 
 CUT_OFF_AFTER_SECONDS = 12
 """Longer than the controller waits for a node, so that it has already sent the traffic elsewhere."""
@@ -49,6 +51,11 @@ def start_agent(node_id: str, address: str) -> Any:
 
 def ask_for_software(node_id: str) -> "ray.ObjectRef[str]":
     return ray.remote(software_reader()).options(max_retries=0, **_on_node(node_id)).remote()
+
+
+def ask_for_engines(node_id: str, config: Config) -> "ray.ObjectRef[dict[str, str]]":
+    """A task and not a call to the agent, whose heartbeat a slow `vllm --version` would hold up."""
+    return ray.remote(installed_engines).options(max_retries=0, **_on_node(node_id)).remote(config)
 
 
 def software_reader() -> Callable[[], str]:

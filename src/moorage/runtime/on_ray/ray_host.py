@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Set
 from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import replace
 from typing import Concatenate
 
@@ -15,13 +16,14 @@ from moorage.runtime.assignment import CardId
 from moorage.runtime.diagnosis import engine_findings
 from moorage.runtime.hardware import is_named
 from moorage.runtime.host import NodeError, P, T
+from moorage.runtime.on_ray.actor import ask_for_engines
 from moorage.runtime.on_ray.connection import connect
 from moorage.runtime.on_ray.leases import Lease, claim_free
 from moorage.runtime.on_ray.members import Admissions, Entry, Member, as_leasable, silent
 from moorage.runtime.rehearsal import described_as
 from moorage.runtime.threads import in_background
 from moorage.spec.cluster import Cluster, Node
-from moorage.spec.config import Config
+from moorage.spec.config import Config, Engines
 from moorage.spec.findings import CannotRunError, Code, Finding, Severity, error
 
 SURVEY_SECONDS = 90
@@ -38,6 +40,7 @@ class RayHost:
         self._nodes: dict[str, Node] = {}
         self._admissions = Admissions()
         self._patience = GREETING_SECONDS
+        self._engines_read_for: Engines | None = None
         self._leases: dict[CardId, Lease] = {}
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
@@ -51,6 +54,7 @@ class RayHost:
         newcomers = self._admissions.admit(self._strangers(), self._members, self._patience)
         self._patience = 0
         self._members |= {member.name: member for member in newcomers}
+        self._read_engines_again(config)
         self._read_hardware(config)
 
         free = self._claim_free(set(self._members))
@@ -117,6 +121,14 @@ class RayHost:
     def _strangers(self) -> list[Entry]:
         known = {member.node_id for member in self._members.values()}
         return [entry for entry in ray.nodes() if entry["Alive"] and entry["NodeID"] not in known]
+
+    def _read_engines_again(self, config: Config) -> None:
+        if config.engines != self._engines_read_for:
+            self._engines_read_for = config.engines
+            asked = {name: ask_for_engines(self._members[name].node_id, config) for name in self._nodes}
+            for name, answer in asked.items():
+                with suppress(ray.exceptions.RayError):  # A node that does not answer is the heartbeat's business.
+                    self._nodes[name] = replace(self._nodes[name], engines=ray.get(answer, timeout=SURVEY_SECONDS))
 
     def _read_hardware(self, config: Config) -> None:
         """Once for each node, before our own engines count as memory in use."""

@@ -1,4 +1,4 @@
-"""A program, since Ray must be imported after its cluster is up. It asks for each case's groups and prints their seats."""
+"""A program, as Ray must be imported after its cluster is up. It asks for each case's groups and prints the seats."""
 
 import json
 import sys

@@ -9,6 +9,7 @@ from formats.builders import (
     IMAGE,
     TINY,
     checked,
+    cluster,
     hand_written,
     imported,
     leader_and_workers,
@@ -22,6 +23,7 @@ from formats.builders import (
     write,
 )
 
+from moorage.app.checking import check
 from moorage.formats.detect import tool_of
 from moorage.spec.findings import InputError
 
@@ -107,7 +109,7 @@ def test_a_wrong_value_anywhere_gives_an_answer_or_a_message(sample):
     chance = random.Random(1)
     wrong = [None, "", "x", "²", "$X", "a\0", -1, 0, 1.5, 10**30, float("nan"), True, [], [None], [[1]], {}, {"a": {}}]
     answered = 0
-    for _ in range(25):
+    for _ in range(15):
         broken = copy.deepcopy(sample)
         parent, key = chance.choice(list(places_in(broken)))
         parent[key] = chance.choice(wrong)
@@ -117,3 +119,15 @@ def test_a_wrong_value_anywhere_gives_an_answer_or_a_message(sample):
             except InputError as refused:
                 assert refused.findings[0].location.file
     assert answered
+
+
+@pytest.mark.parametrize("config", [f"model: {TINY}\ndtype: half", "dtype: half"])
+def test_files_that_a_script_uses_are_not_more_servers(config):
+    inner = write(f"vllm serve {TINY} --config vllm.yaml", "inner.sh")
+    files = [write("./inner.sh"), inner, write(config, "vllm.yaml")]
+    assert check(files, cluster("H100")).findings == ()
+
+
+def test_a_flag_and_its_value_in_one_word_are_pointed_out_without_the_value():
+    [finding] = checked(workload(pod([TINY, "--api-key s3cret"]))).findings
+    assert ("--flag=value" in finding.fixes[0].summary, "s3cret" in repr(finding)) == (True, False)

@@ -66,7 +66,8 @@ def options_in(arguments: Sequence[Word]) -> dict[str, Option]:
         before = options[name].value if name in options else None
         options[name] = Option(_nested(before, fields, value), flag.at(flag.text))
     # An unset variable is no word at all, unless nothing else can be the model.
-    named = [word for word in strays if without_variables(word.text).strip()] or strays[: "model" not in options]
+    loose = [word for word in strays if not word.text.startswith("-")]
+    named = [word for word in loose if without_variables(word.text).strip()] or loose[: "model" not in options]
     if named and ("model" not in options or named[0] is arguments[0]):
         options["model"] = Option(named[0].text, named[0].at())
         strays.remove(named[0])
@@ -79,8 +80,10 @@ def _flags(arguments: Sequence[Word]) -> Iterator[tuple[Word | None, list[Word]]
     for word in arguments:
         if _FLAG.match(word.text):
             yield flag, values
-            name, sign, value = word.text.partition("=")
-            flag, values = word.saying(name), [word.saying(value)] if sign else []
+            name, *rest = re.split(r"([=\s])", word.text, maxsplit=1)
+            flag, values = word.saying(name), [word.saying(each.strip()) for each in rest[1:]]
+            if rest and rest[0] != "=":
+                yield None, [word.saying(f"{name} VALUE")]  # One word where vLLM wants two.
         else:
             values.append(word)
     yield flag, values
@@ -145,11 +148,13 @@ def mistakes_in(engine: Engine) -> Iterator[Finding]:
             yield _warning(Code.UNKNOWN_KEY, message, f"did you mean {engine.term(meant)}?", engine, option.location)
     if any(text.strip() and not gaps_in(text) for text in engine.get(STRAY, [])):
         message = "a word of the command belongs to no option\nvLLM stops at a word that it does not know."
-        advice = "remove it, or quote the value that it is part of"
+        advice = "write a flag and its value as two words or as --flag=value, and quote a value that has spaces"
         yield _warning(Code.INVALID_INPUT, message, advice, engine, engine.locate(STRAY))
 
 
 def unread_in(engine: Engine) -> Iterator[Skipped]:
+    if "model" not in engine.options:
+        yield Skipped("its model", "the command names none, so vLLM's small default is judged")
     for name in (gap for text in engine.get(STRAY, []) for gap in gaps_in(text)):
         yield Skipped(f"{engine.name}: any options in {spelled(unset(name))}", "it has no value here")
 

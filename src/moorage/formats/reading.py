@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moorage.formats.detect import helm_line, is_program, is_yaml
 from moorage.formats.files import Files, read_text
-from moorage.formats.form import Application, Deployment, joined
+from moorage.formats.form import Deployment, joined
 from moorage.formats.readers import compose, kubernetes, ray_llm, ray_serve, vllm
 from moorage.formats.readers.script import read_commands
 from moorage.formats.shell.walk import commands_in, commands_of
@@ -18,12 +18,13 @@ _READS = (
     "Moorage reads shell scripts that run vllm serve, docker run or openllm start; vLLM's config files; "
     "Compose files; Kubernetes manifests; and the files of Ray Serve and ray-llm"
 )
+_ALONE_IN_A_FILE = ("engine_config.model_id", "model_loading_config.model_id")
 _RENDER = "render it first, and give Moorage the result: helm template RELEASE CHART -f values.yaml > rendered.yaml"
 
 
 def read_files(paths: Sequence[Path]) -> Deployment:
     """Raises `InputError` unless they hold some deployment."""
-    parts, manifests, problems = [], [], list[Finding]()
+    parts, manifests, configs, problems = [], [], [], list[Finding]()
     for path in dict.fromkeys(paths):
         files = Files(path.parent)
         try:
@@ -34,14 +35,17 @@ def read_files(paths: Sequence[Path]) -> Deployment:
             for document in _documents(text):
                 if kubernetes.is_manifest(document):
                     manifests.append((document, files))
+                elif vllm.is_config(document):
+                    configs.append((document, files))
                 else:
                     parts.append(_document(document, files))
         except InputError as unreadable:
             problems += unreadable.findings
     if problems:
         raise InputError(*problems)
-    found = joined([*parts, kubernetes.read_manifests(manifests)])
-    found = replace(found, applications=tuple({_identity(each): each for each in found.applications}.values()))
+    found = _once_each(joined([*parts, kubernetes.read_manifests(manifests)]))
+    named = {_place(option.location)[0] for engine in found.engines() for option in engine.options.values()}
+    found = joined([found, *(vllm.read_config(*each) for each in configs if _place(each[0].location)[0] not in named)])
     return _required(found, ", ".join(map(str, paths)) or "no files", Location(next(map(str, paths), None)))
 
 
@@ -81,8 +85,6 @@ def _document(document: Tree, files: Files) -> Deployment:
         return Deployment(applications=(ray_serve.read_llm_config(document, files),))
     if ray_llm.is_model_file(document):
         return Deployment(applications=(ray_llm.read_model(document, files),))
-    if vllm.is_config(document):
-        return vllm.read_config(document, files)
     raise _why_not(document)
 
 
@@ -94,17 +96,26 @@ def _why_not(document: Tree) -> InputError:
         return _other_kind("holds the values of a Helm chart", _RENDER, where)
     if document.has("nodes"):
         return _other_kind("describes hardware", f"give it as --cluster {where.file}", where)
-    if document.has("tensor-parallel-size", "tensor_parallel_size", "max-model-len", "max_model_len"):
-        advice = f"give the command too: moorage check -- vllm serve MODEL --config {where.file}"
-        return _other_kind("is a config of vLLM that names no model", advice, where)
     return _no_deployment(str(where.file), document.location)
 
 
-def _identity(application: Application) -> object:
-    """A model's file that was given, and that a Serve file also names, counts once."""
-    where = application.location
-    in_own_file = where.path in ("engine_config.model_id", "model_loading_config.model_id")
-    return (Path(where.file or "").resolve(), where.line) if in_own_file else id(application)
+def _once_each(found: Deployment) -> Deployment:
+    """A file that was given, and that another file also runs or names, counts once."""
+    applications = {
+        _place(each.location) if each.location.path in _ALONE_IN_A_FILE else id(each): each
+        for each in found.applications
+    }
+    machines, seen = [], set[tuple[Path, int | None]]()
+    for machine in sorted(found.machines, key=len, reverse=True):
+        places = {_place(container.location) for container in machine}
+        machines += [] if places <= seen else [machine]
+        seen |= places
+    kept = tuple(machine for machine in found.machines if any(machine is each for each in machines))
+    return replace(found, machines=kept, applications=tuple(applications.values()))
+
+
+def _place(location: Location) -> tuple[Path, int | None]:
+    return Path(location.file or "").resolve(), location.line
 
 
 def _required(found: Deployment, what: str, where: Location) -> Deployment:

@@ -56,13 +56,18 @@ def _each_engine(deployment: Deployment, folders: Mapping[str, str]) -> Iterator
 
 def _contained(engine: Engine, container: Container, least: int, most: int, folders: Mapping[str, str]) -> Entry:
     entry = entry_for(engine, folders)
-    copies = max(int(number_in(engine, "data_parallel_size", 1, most=1024)), 1)
-    entry.keys["replicas"] = _replicas(least * copies, max(most, least, 1) * copies)
-    if copies > 1:
-        entry.changes.append(f"its {copies} data-parallel copies are now replicas, each with all the weights")
+    entry.keys["replicas"] = _replicas(least, max(most, least, 1))
+    _copies_as_replicas(entry, engine)
     if container.platform != "host":
         entry.drop("the image, and the container's cards, limits, ports and mounts", _NOT_A_CONTAINER)
     return entry
+
+
+def _copies_as_replicas(entry: Entry, engine: Engine) -> None:
+    if (copies := int(number_in(engine, "data_parallel_size", 1, most=1024))) > 1:
+        least, most = _span(entry.keys.get("replicas", 1))
+        entry.keys["replicas"] = _replicas(least * copies, most * copies)
+        entry.changes.append(f"its {copies} data-parallel copies are now replicas, each with all the weights")
 
 
 def _replicas(least: int, most: int) -> int | dict[str, int]:
@@ -74,6 +79,7 @@ def _served(application: Application, engine: Engine, folders: Mapping[str, str]
     with_cards(entry, entry.keys.get("gpu", []))
     if not application.replicas and not isinstance(entry.keys.get("replicas"), dict):
         entry.keys["replicas"] = _replicas(0, 1)
+    _copies_as_replicas(entry, engine)
     fraction = next(
         (each["GPU"] for each in (*application.bundles, application.actor or {}) if each.get("GPU", 0) % 1), None
     )

@@ -32,6 +32,8 @@ def config_text(deployment: Deployment, folders: Mapping[str, str]) -> str:
         f"Not imported: {secrets.in_comment(each.what)} ({secrets.in_comment(each.why)})."
         for each in dict.fromkeys(deployment.skipped)
     )
+    others = (secrets.in_comment(each.name) for each in deployment.applications if each.engine is None)
+    header += (f"Not imported: the deployment {name} (it runs no vLLM that can be seen)." for name in others)
     return f"{_comment(header)}models:\n{textwrap.indent(chr(10).join(blocks), '  ', lambda line: line != chr(10))}"
 
 

@@ -111,7 +111,10 @@ def model_keys(engine: Engine) -> dict[str, Any]:
     keys = {name: value for name in SAME_NAME if (value := engine.get(name)) is not None}
     keys.setdefault("model", DEFAULT_MODEL)
     if rope := {name: value for name in ("rope_scaling", "rope_theta") if (value := engine.get(name))}:
-        rope = {name: float(value) if re.fullmatch(r"[0-9.]+", str(value)) else value for name, value in rope.items()}
+        rope = {
+            name: float(value) if re.fullmatch(r"[0-9]+(\.[0-9]*)?", str(value)) else value
+            for name, value in rope.items()
+        }
         keys["hf_overrides"] = rope | (keys["hf_overrides"] if isinstance(keys.get("hf_overrides"), dict) else {})
     if engine.get("task") in _POOLING_TASKS or engine.get("convert") in _POOLING_TASKS:
         keys["runner"] = "pooling"

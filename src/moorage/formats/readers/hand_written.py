@@ -14,6 +14,7 @@ _USUAL_NAMES = {
     **dict.fromkeys(("tensor_parallelism", "tensor_parallel", "tp_size"), "tensor_parallel_size"),
     **dict.fromkeys(("pipeline_parallelism", "pipeline_parallel", "pp_size"), "pipeline_parallel_size"),
     **{name: name for name in (*SIZING_OPTIONS, "worker_use_ray", "revision", "tokenizer", "chat_template")},
+    **{name: name for name in ("hf_overrides", "rope_scaling", "task", "runner", "enable_lora", "lora_modules")},
 }
 """What hand-written applications call vLLM's options, in their arguments or their variables."""
 

@@ -9,7 +9,7 @@ from moorage.formats.readers import ray_llm
 from moorage.formats.readers import serve_options as serve
 from moorage.formats.readers.hand_written import read_hand_written
 from moorage.formats.readers.processes import pinned_release
-from moorage.formats.tree import Tree, trees_in
+from moorage.formats.tree import MAX_COUNT, Tree, trees_in
 
 MAX_RANKS = 1024
 
@@ -111,6 +111,6 @@ def read_llm_config(config: Tree, files: Files, application: Tree | None = None)
     )
     places = serve.places_in(deployment, written[0] if written else kwargs["tensor_parallel_size"], *written)
     places |= dict.fromkeys(selector, config["accelerator_type"].location)
-    replicas = serve.least_replicas(deployment).count(1)
+    replicas = min(serve.least_replicas(deployment).count(1) * kwargs["data_parallel_size"].count(1), MAX_COUNT)
     strategy = serve.strategy_of(placement["strategy"])
     return Application("serve-llm", name.text, name.location, engine, replicas, actor, bundles, strategy, places)

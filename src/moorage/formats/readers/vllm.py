@@ -46,15 +46,18 @@ def _in_config(name: Word, files: Files) -> dict[str, Option]:
 
 
 def is_config(document: Tree) -> bool:
-    names = set(map(plain_key, document.data)) if isinstance(document.data, dict) else set()
-    return (
-        "model" in names
-        and isinstance(document["model"].data, str)
-        and bool(names & {*SIZING_OPTIONS, "port", "host"} or len(names) == 1)
+    if not isinstance(document.data, dict) or document.has("models", "services", "applications", "engine_config"):
+        return False
+    names = set(map(plain_key, document.data))
+    return bool(names & {*SIZING_OPTIONS}) or (
+        isinstance(document["model"].data, str) and names <= {"model", "host", "port"}
     )
 
 
 def read_config(document: Tree, files: Files) -> Deployment:
+    if not document["model"]:
+        advice = f"give the command too: moorage check -- vllm serve MODEL --config {document.origin.file}"
+        raise document.invalid("it is a config of vLLM that names no model", advice)
     here = document["model"].location
     engine = Engine(here, options_of(document), files=files, prefix="")
     engine = replace(engine, terms={name: name.replace("_", "-") for name in SIZING_OPTIONS})

@@ -124,6 +124,18 @@ def test_input_past_a_limit_is_refused(errors, content):
     assert [finding.code for finding in errors(content)] == ["limit-exceeded"]
 
 
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        (f"```yaml\n{CLEAN}```", "```"),
+        (CLEAN.replace("model: ", "model:\xa0"), "no-break"),
+        ("models:\n\ta: {}", "tabs"),
+    ],
+)
+def test_what_comes_with_pasted_text_is_named(errors, content, advice):
+    assert advice in errors(content)[0].fixes[0].summary
+
+
 def test_errors_never_quote_a_secret(errors):
     for keys in ('api_key: "sk-secret', "url: http://me:sk-secret@host/v1", "env: {KEY: [sk-secret]}"):
         assert "sk-secret" not in repr(errors(model(keys)))

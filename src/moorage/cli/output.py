@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 EXIT_RUNS, EXIT_CANNOT_RUN, EXIT_UNREADABLE = 0, 1, 2
+WIDTH_IN_A_PIPE = 240
+"""So that a message stays on one line for grep."""
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +34,8 @@ def show(view: "RenderableType", *, stderr: bool = False, wrap: bool = True) -> 
 
     # Names and messages are users' text, so nothing in a plain string is read as markup.
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = WIDTH_IN_A_PIPE
     with console.capture() as capture:
         console.print(view, soft_wrap=not wrap)
     # Tables pad their last column, which would come along with every copied line.

@@ -22,6 +22,11 @@ MAX_VALUES = 20_000
 
 KeyPath = tuple[str | int, ...]
 _NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")
+_PASTED = {
+    "\n\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break spaces, which come with text copied from a web page",
+    "```": "remove the ``` lines",
+}
 _YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -96,7 +101,8 @@ def parse_documents(content: bytes | str, file: str) -> list[Document]:
         # The library's own text quotes the line, which may hold a secret.
         where = Location(file, cause.problem_mark.line + 1)
         started = f" ({cause.context} from line {cause.context_mark.line + 1})" if cause.context_mark else ""
-        hints = ["indent with spaces, not tabs"] if "\\t" in cause.problem else []
+        raw = content.encode(errors="replace") if isinstance(content, str) else content
+        hints = [hint for mark, hint in _PASTED.items() if mark.encode() in raw]
         message = f"not valid YAML: {cause.problem}{started}"
         raise InputError(error(Code.INVALID_INPUT, message, *hints, location=where)) from None
     except YAMLError as cause:

@@ -10,9 +10,11 @@ from contextlib import ExitStack
 import pytest
 from formats.writers.cases import cases_for, documents, export_of, exported, program
 from formats.writers.kubelet import container, templates
+from ruamel.yaml import YAML
 from support.planning import MODELS, TINY
-from support.serving import free_port
+from support.serving import ROOT, free_port
 
+from moorage import load_config
 from moorage.runtime.processes import Process
 
 VALIDATE = ("apply", "--server-side", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f", "-")
@@ -92,3 +94,16 @@ def test_this_validation_does_catch_mistakes(kubectl):
     [group] = documents(result, "LeaderWorkerSet")
     container(templates(group)[1])["resources"]["limits"]["nvidia.com/gpu"] = "0.5"
     assert "must be an integer" in kubectl(*VALIDATE, given=as_pods([group])).stderr
+
+
+def test_the_api_server_accepts_the_pods_of_the_kuberay_example(kubectl):
+    """The RayCluster itself needs KubeRay's CRD, so only what it holds is checked."""
+    config_map, cluster, service = YAML(typ="safe").load_all(ROOT / "deploy/kuberay.yaml")
+    groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
+    pod = {"apiVersion": "v1", "kind": "Pod"}
+    pods = [{**pod, "metadata": {"name": f"p{n}"}, "spec": group["template"]["spec"]} for n, group in enumerate(groups)]
+    answer = kubectl(
+        *VALIDATE, given=json.dumps({"apiVersion": "v1", "kind": "List", "items": [config_map, service, *pods]})
+    )
+    assert answer.returncode == 0, answer.stderr
+    assert list(load_config(YAML(typ="safe").load(config_map["data"]["moorage.yaml"])).models) == ["llama"]

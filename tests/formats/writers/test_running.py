@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from moorage import InputError, load_config
@@ -152,6 +154,10 @@ models:
     a, b = load(text).models.values()
     assert (a.model, a.revision, a.chat_template) == (str(tmp_path / "weights"), "1.10", "{{ messages }}\n")
     assert (b.model, b.replicas.min, b.env) == ("org/name", 3, {"A": "${COPIES}", "B": "true"})
+
+
+def test_json_with_an_emoji_is_read(load):
+    assert list(load(json.dumps({"models": {"\N{SHIP}": {"model": "org/name"}}})).models) == ["\N{SHIP}"]
 
 
 def test_a_patch_merges_and_null_removes(load):

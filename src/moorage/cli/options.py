@@ -82,7 +82,9 @@ def config_from(args: argparse.Namespace) -> Config:
 def config_in(file: str) -> Config:
     try:
         return load_config(file)
-    except InputError:
+    except InputError as invalid:
+        if any(finding.code is Code.LIMIT_EXCEEDED for finding in invalid.findings):
+            raise
         from moorage.formats.detect import tool_of
 
         if tool := tool_of(Path(file)):

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from moorage.spec.findings import Code, Finding, InputError, Location, error
@@ -95,8 +95,9 @@ def read_bytes(path: Path) -> bytes:
 def parse_documents(content: bytes | str, file: str) -> list[Document]:
     """The documents of a YAML text, less the empty ones."""
     try:
-        _check_limits(content, file)
-        documents = [_Flattener(file).document(root) for root in YAML(typ="safe", pure=True).compose_all(content)]
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Composer = partial(_CountingComposer, file)  # type: ignore[assignment]
+        documents = [_Flattener(file).document(root) for root in yaml.compose_all(content)]
     except MarkedYAMLError as cause:
         # The library's own text quotes the line, which may hold a secret.
         where = Location(file, cause.problem_mark.line + 1)
@@ -111,13 +112,22 @@ def parse_documents(content: bytes | str, file: str) -> list[Document]:
     return [document for document in documents if document.data is not None]
 
 
-def _check_limits(content: bytes | str, file: str) -> None:
-    """Count while parsing, so that a hostile file is refused before anything recurses over it."""
-    depth = values = 0
-    for event in YAML(typ="safe", pure=True).parse(content):
-        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
-        values += isinstance(event, AliasEvent | CollectionStartEvent | ScalarEvent)
-        _refuse_beyond_limits(depth, values, Location(file, event.start_mark.line + 1))
+class _CountingComposer(Composer):
+    """Counts while it parses, so that a file past a limit is refused before the rest of it is read."""
+
+    def __init__(self, file: str, loader: YAML) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors = False
+        self._file = file
+        self._depth = self._values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth, self._values = self._depth + 1, self._values + 1
+        where = Location(self._file, self.parser.peek_event().start_mark.line + 1)
+        _refuse_beyond_limits(self._depth - 1, self._values, where)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
 
 def _refuse_beyond_limits(depth: int, values: int, where: Location) -> None:
@@ -169,8 +179,9 @@ class _Flattener:
             elif key.value in own:
                 self._complain(f"{key.value!r} is given twice, first on line {self._lines[*path, key.value]}", key)
             elif key.tag != f"{_YAML_TAG}merge":
-                self._lines[*path, key.value] = key.start_mark.line + 1
-                own[key.value] = self._value(value, (*path, key.value), depth)
+                name = self._text(key)
+                self._lines[*path, name] = key.start_mark.line + 1
+                own[name] = self._value(value, (*path, name), depth)
         return merged | own
 
     def _merged_into(self, node: MappingNode) -> list[Node]:
@@ -183,11 +194,8 @@ class _Flattener:
 
     def _scalar(self, node: Node) -> Any:
         kind = str(node.tag).removeprefix(_YAML_TAG)
-        if _NO_CHARACTER.search(node.value):
-            self._complain("this text holds a NUL, or half of a surrogate pair; write the character itself", node)
-            return _NO_CHARACTER.sub("?", node.value)
         if kind not in ("null", "bool", "int", "float"):
-            return node.value
+            return self._text(node)
         try:
             value = self._scalars.construct_object(node)
         except (ValueError, KeyError, IndexError):
@@ -196,6 +204,13 @@ class _Flattener:
             value = Number(value)
             value.spelling = node.value
         return value
+
+    def _text(self, node: Node) -> str:
+        """JSON writes an emoji as two escapes, which YAML's parser leaves apart."""
+        text: str = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if _NO_CHARACTER.search(text):
+            self._complain("this text holds a NUL, or half of a surrogate pair; write the character itself", node)
+        return _NO_CHARACTER.sub("?", text)
 
     def _complain(self, message: str, node: Node) -> None:
         self._problems.append(error(Code.INVALID_INPUT, message, location=self._at(node)))

@@ -91,6 +91,14 @@ def test_two_replicas_share_one_download_of_only_the_files_needed(hub, scripted,
         assert server.ask("chat")
 
 
+def test_a_tokenizer_that_was_fetched_once_is_found_offline(hub, scripted, tmp_path):
+    for offline in "01":
+        with served(tmp_path, scripted(chat={"tokenizer": "org/tiny"}), env=hub.env | {"HF_HUB_OFFLINE": offline}):
+            words = starts(tmp_path)[-1]["argv"]
+            assert Path(words[words.index("--tokenizer") + 1]).name == COMMIT
+    assert hub.fetched == ["config.json"]
+
+
 def test_a_missing_model_is_named(hub, scripted, tmp_path):
     assert "error[model-not-found]" in refusal(hub, scripted, tmp_path, "org/other")
 

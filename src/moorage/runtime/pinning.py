@@ -1,5 +1,6 @@
 """Resolves each of a model's sources to one commit, so that every node loads the same files."""
 
+import glob
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -48,8 +49,9 @@ def _commit_of(name: str, revision: str) -> str:
         cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
         if (cached / "refs" / revision).is_file():
             return (cached / "refs" / revision).read_text()
-        if (cached / "snapshots" / revision).is_dir():
-            return revision
+        # Files that were fetched by their commit leave no record of the branch.
+        if snapshots := list(cached.glob(f"snapshots/{'*' if revision == 'main' else glob.escape(revision)}")):
+            return max(snapshots, key=lambda folder: folder.stat().st_mtime).name
         message = f"{name} is not in the cache, and the hub is out of reach ({cause})"
         raise InputError(error(Code.HUB_UNREACHABLE, message, "give a folder that holds its files")) from cause
     except (errors.HfHubHTTPError, errors.HFValidationError) as cause:

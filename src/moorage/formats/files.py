@@ -14,7 +14,7 @@ from moorage.spec.findings import Code, InputError, Location, error
 
 def read_text(path: Path) -> Word:
     try:
-        text = read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+        text = read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         message = f"{path} is not UTF-8 text"
         raise InputError(

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from moorage.formats.form import Engine
 from moorage.formats.words import spelled
-from moorage.spec.findings import Code, Finding, error
+from moorage.spec.findings import Code, Finding, Fix, error
 
 DEFAULT_MODEL = "facebook/opt-125m"
 _IN_HUB_CACHE = re.compile(r"(?:^|/)models--([\w.-]+?)--([\w.-]+)/snapshots/")
@@ -47,3 +48,11 @@ def folder_not_here(engine: Engine, source: str) -> Finding | None:
         model=spelled(engine.name) if engine.name != source else folder,
         location=engine.locate("model"),
     )
+
+
+def at_engine(finding: Finding, engine: Engine) -> Finding:
+    """Why a model could not be read, at the line that names it. `models/chat` may be a folder as well as a hub id."""
+    advice = Fix(f"if it is a folder elsewhere, name the model that it holds: --folder {engine.get('model')}=ORG/NAME")
+    fixes = (*finding.fixes, advice) if finding.code is Code.MODEL_NOT_FOUND else finding.fixes
+    where = finding.location if finding.location.file else engine.locate("model")
+    return replace(finding, model=spelled(engine.name), location=where, fixes=fixes)

@@ -2,51 +2,22 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from moorage.formats.form import Engine
+from moorage.formats.importing.dropped import PLACED, why_no_option, why_no_variable
 from moorage.formats.judging.server import SAME_NAME, fits_length_itself, model_config, model_keys
 from moorage.formats.options import STRAY
 from moorage.formats.sources import is_folder, source_of
 from moorage.formats.words import gaps_in
 from moorage.spec.catalogue import known_cards, matches
-from moorage.spec.engine_args import check_engine_arg, check_variable
 
 _CONVERTED = (
     *(*SAME_NAME, "served_model_name", "tokenizer", "chat_template", "lora_modules", "rope_scaling", "rope_theta"),
     *("task", "data_parallel_size", "published_port"),
 )
-_PLACED = "Moorage places the ranks and joins them"
-_GONE = "current releases of vLLM do not have it"
-_DROPPED_OPTIONS = {
-    **dict.fromkeys(
-        ("worker_use_ray", "engine_use_ray", "distributed_executor_backend", "nnodes", "node_rank"), _PLACED
-    ),
-    **dict.fromkeys(("master_addr", "master_port", "headless", "device", "ray_workers_use_nsight"), _PLACED),
-    **dict.fromkeys(("host", "port", "uds", "root_path"), "all models are behind the address of `moorage serve`"),
-    **dict.fromkeys(("swap_space", "disable_log_requests", "use_v2_block_manager", "num_scheduler_steps"), _GONE),
-    **dict.fromkeys(("max_seq_len_to_capture", "max_context_len_to_capture", "guided_decoding_backend"), _GONE),
-    **dict.fromkeys(("preemption_mode", "enable_reasoning", "disable_frontend_multiprocessing"), _GONE),
-    **dict.fromkeys(("kv_cache_memory_bytes", "num_gpu_blocks_override"), "the plan sizes the cache; see concurrency"),
-    **dict.fromkeys(("enable_lora", "max_loras", "max_lora_rank"), "they follow from adapters"),
-    **dict.fromkeys(("ssl_keyfile", "ssl_certfile", "ssl_ca_certs"), "engines are reached only by Moorage"),
-    "api_key": "give clients' keys to `moorage serve`, as ${MOORAGE_API_KEY}",
-    "hf_token": "Moorage reads ${HF_TOKEN} from its own environment",
-    "download_dir": "Moorage downloads into ${HF_HOME}",
-    "disable_uvicorn_access_log": "Moorage sets it",
-    STRAY: "they belong to no option",
-}
-_DROPPED_VARIABLES = {
-    r"HF_TOKEN|HUGGING_?FACE_(HUB_)?TOKEN|HUGGINGFACEHUB_API_TOKEN": _DROPPED_OPTIONS["hf_token"],
-    r"VLLM_API_KEY": _DROPPED_OPTIONS["api_key"],
-    r"HF_HOME|HF_HUB_CACHE|HUGGINGFACE_HUB_CACHE|TRANSFORMERS_CACHE": _DROPPED_OPTIONS["download_dir"],
-    r"CUDA_(VISIBLE_DEVICES|DEVICE_ORDER)|(NVIDIA|RAY|VLLM_RAY|LWS|MASTER)_\w+": _PLACED,
-    r"VLLM_(HOST_IP|PORT|PP_LAYER_PARTITION|TARGET_DEVICE|CPU_\w+)": _PLACED,
-    r"VLLM_USE_V1": _GONE,
-    r"PATH|HOME|HOSTNAME|POD_\w+|MODEL_\w+__\w+|VLLM_NO_USAGE_STATS": "only the old platform needed it",
-}
 
 
 @dataclass
@@ -73,7 +44,7 @@ def entry_for(engine: Engine, folders: Mapping[str, str]) -> Entry:
     entry.keys |= {"engine_args": dict(_engine_args(engine, entry)), "env": dict(_variables(engine, entry))}
     for setting in engine.left_out:
         placed = re.search("placement|ray_actor_options|_per_(worker|bundle|node)|workers-per", setting)
-        entry.drop(setting, _PLACED if placed else "Moorage has no such setting")
+        entry.drop(setting, PLACED if placed else "Moorage has no such setting")
     if "max_model_len" not in entry.keys:
         own = "the longest that fits" if fits_length_itself(engine) else "the model's own length"
         entry.changes.append(f"max_model_len was {own}; it is now the plan's choice, unless you set it")
@@ -81,6 +52,9 @@ def entry_for(engine: Engine, folders: Mapping[str, str]) -> Entry:
         entry.changes.append("it used every card that it found; the plan now uses as many as it needs")
     if is_folder(source := entry.keys["model"]):
         entry.changes.append(f"{source} must be a folder on every node; or write the model's hub id")
+    if gaps := gaps_in(entry.name):
+        entry.name = gaps[0].lower() or "model"
+        entry.changes.append("its name came from a variable; rename the entry to what clients send")
     if engine.serving.get("chat_template"):
         entry.changes.append("prompt_format is now chat_template, which renders the same prompt")
     return entry
@@ -106,9 +80,8 @@ def _names_variables(value: object) -> bool:
 def _adapters(engine: Engine) -> Iterator[tuple[str, str]]:
     modules = engine.get("lora_modules", [])
     for module in modules if isinstance(modules, list) else [modules]:
-        name, _, path = (
-            (module.get("name"), "=", module.get("path")) if isinstance(module, dict) else str(module).partition("=")
-        )
+        is_json = isinstance(module, dict)
+        name, path = (module.get("name"), module.get("path")) if is_json else str(module).partition("=")[::2]
         if name and path:
             yield str(name), str(path)
 
@@ -117,12 +90,11 @@ def _chat_template(engine: Engine, entry: Entry) -> str | None:
     written = engine.get("chat_template")
     if not isinstance(written, str) or "{" in written:
         return written if isinstance(written, str) else None
-    if text := engine.files.read(written):
+    # Only what is a template is taken along, whatever file the deployment names.
+    if (text := engine.files.read(written)) and re.search(r"\{[{%]", text.text):
         entry.changes.append(f"chat_template now holds the text of {written}")
         return text.text
-    entry.drop(
-        f"{engine.term('chat_template')} {written}", "the file is not here; copy it, and name it as chat_template"
-    )
+    entry.drop(f"{engine.term('chat_template')} {written}", "no such template is here; name its file as chat_template")
     return None
 
 
@@ -130,11 +102,7 @@ def _engine_args(engine: Engine, entry: Entry) -> Iterator[tuple[str, Any]]:
     for name, option in engine.options.items():
         if name in _CONVERTED or option.value is None:
             continue
-        why = _DROPPED_OPTIONS.get(name) or (
-            _PLACED if name.startswith("data_parallel") else _refusal(check_engine_arg, name)
-        )
-        why = why or ("a command works it out" if "" in gaps_in(json.dumps(option.value, ensure_ascii=False)) else None)
-        if why:
+        if why := why_no_option(name, option.value):
             entry.drop(engine.term(name) if name != STRAY else "some words of the command", why)
         elif level := re.fullmatch(r"O(\d)", name):
             yield "optimization_level", int(level[1])
@@ -149,20 +117,10 @@ def _typed(value: Any) -> Any:
 
 def _variables(engine: Engine, entry: Entry) -> Iterator[tuple[str, str]]:
     for name, word in engine.env.items():
-        why = next((why for pattern, why in _DROPPED_VARIABLES.items() if re.fullmatch(pattern, name)), None)
-        why = why or _refusal(check_variable, name)
-        if why or not name or not all(map(str.isidentifier, gaps_in(word.text))):
-            entry.drop(name, why or "a command works it out")
+        if why := why_no_variable(name, word.text):
+            entry.drop(name, why)
         else:
             yield name, word.text
-
-
-def _refusal(guard: Callable[[str], str], name: str) -> str | None:
-    try:
-        guard(name)
-    except ValueError:
-        return "it would undo the plan"
-    return None
 
 
 def with_cards(entry: Entry, names: Sequence[str]) -> None:

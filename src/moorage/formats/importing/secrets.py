@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from moorage.formats.form import Engine
-from moorage.formats.words import gaps_in, is_secret, spelled
+from moorage.formats.words import gaps_in, is_secret, spelled, without_variables
 
 LEAST_SECRET_LENGTH = 6
 _LOOKS_SECRET = re.compile(
@@ -45,8 +45,9 @@ class Secrets:
             return [self.cleaned(inner, name) for inner in value]
         if not isinstance(value, str):
             return value
+        is_only_a_gap = not without_variables(value) and bool(gaps_in(value))
         is_special_token = name.lower().endswith(("bos_token", "eos_token", "pad_token", "unk_token"))
-        if (is_secret(name) and not is_special_token and not gaps_in(value)) or self.holds_one(value):
+        if (is_secret(name) and not is_special_token and not is_only_a_gap) or self.holds_one(value):
             variable = re.sub(r"\W|^(?=\d)", "_", name, flags=re.A).upper()
             self.variables.append(variable)
             return f"${{{variable}}}"

@@ -14,8 +14,7 @@ from moorage.spec.document import Document
 from moorage.spec.findings import Code, InputError, error
 from moorage.spec.schema import validate
 
-_ORDER = ("model", "revision", "aliases", "replicas", "gpu")
-_LAST = ("defaults", "engine_args", "env", "chat_template")
+_ORDER = ("model", "revision", "aliases", "replicas", "gpu", ..., "defaults", "engine_args", "env", "chat_template")
 _WIDTH = 110
 
 
@@ -34,7 +33,8 @@ def config_text(deployment: Deployment, folders: Mapping[str, str]) -> str:
     )
     others = (secrets.in_comment(each.name) for each in deployment.applications if each.engine is None)
     header += (f"Not imported: the deployment {name} (it runs no vLLM that can be seen)." for name in others)
-    return f"{_comment(header)}models:\n{textwrap.indent(chr(10).join(blocks), '  ', lambda line: line != chr(10))}"
+    models = textwrap.indent("\n".join(blocks), "  ", lambda line: line != "\n")
+    return f"{_comment(header)}models:\n{models}"
 
 
 def _block(entry: Entry, secrets: Secrets) -> str:
@@ -44,9 +44,7 @@ def _block(entry: Entry, secrets: Secrets) -> str:
         if value not in (None, {}, [], "") and (key, value) != ("replicas", 1)
     }
     _drop_refused(entry, keys)
-    ordered = sorted(
-        keys, key=lambda key: _ORDER.index(key) if key in _ORDER else 10 + _LAST.index(key) if key in _LAST else 9
-    )
+    ordered = sorted(keys, key=lambda key: _ORDER.index(key if key in _ORDER else ...))
     cleaned = secrets.cleaned({key: keys[key] for key in ordered}, "")
     name = "model" if secrets.holds_one(entry.name) else secrets.in_comment(entry.name)
     return _comment(list(_notes(entry, secrets))) + yaml_text({name: cleaned})

@@ -56,5 +56,7 @@ def splits_further(server: Server) -> bool:
 
 
 def unmodelled(server: Server) -> Iterator[Skipped]:
+    if server.shape is None:
+        yield Skipped(f"{server.name}: its weights and memory", "Moorage does not read GGUF")
     for name in unmodelled_memory({name: option.value for name, option in server.engine.options.items()}):
         yield Skipped(f"{server.name}: the memory that {server.engine.term(name)} takes", "Moorage does not model it")

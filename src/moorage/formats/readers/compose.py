@@ -151,6 +151,8 @@ def _environment(service: Tree, files: Files) -> dict[str, Word]:
 def _gpus(service: Tree, requests: list[Tree], env: Mapping[str, Word]) -> Gpus:
     if service["gpus"].data == "all":
         return None
+    if isinstance(service["gpus"].data, str):
+        raise service["gpus"].invalid("expected all, or a list of requests")
     requests = [*requests, *service["gpus"]]
     ids = [require_known(each.text, "device_ids", each.location) for one in requests for each in one["device_ids"]]
     if ids:

@@ -26,9 +26,7 @@ def read_hand_written(written: Tree, files: Files) -> Deployment:
     applications = tuple(_deployment(each, written, files, each is main) for each in deployments)
     name = written["name"].text or written["import_path"].text
     if any(application.engine for application in applications):
-        why = (
-            "Moorage runs no code; its settings are taken to reach vLLM as they are, and its ranks to be Ray's workers"
-        )
+        why = "Moorage runs no code, and takes the settings to reach vLLM as they are"
     else:
         why = "its model is named only in its code, so only its requests to Ray are judged"
     return Deployment(applications=applications, skipped=(Skipped(f"the code of the application {name}", why),))

@@ -1,11 +1,12 @@
 """KServe's InferenceService and LLMInferenceService."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 
 from moorage.formats.files import Files
-from moorage.formats.form import Container, Engine, Option, Pod, Workload
+from moorage.formats.form import Container, Engine, Option, Pod, Skipped, Workload
 from moorage.formats.options import options_in
 from moorage.formats.readers import pods
 from moorage.formats.readers.pods import Context
@@ -22,12 +23,12 @@ _OWN_NAMES = {
     "model_dir": "model",
     "model_name": "served_model_name",
     "max_length": "max_model_len",
+    "model_revision": "revision",
 }
-_OWN_NAMES |= {"model_revision": "revision"}
 _OWN_OPTIONS = ("backend", "http_port", "return_probabilities", "return_token_ids")
 
 
-def read(document: Tree, context: Context, runtimes: Mapping[str, Tree]) -> Workload | None:
+def read(document: Tree, context: Context, runtimes: Mapping[str, Tree]) -> Workload:
     name, spec = document["metadata"]["name"], document["spec"]
     if document["kind"].text == "LLMInferenceService":
         return _llm_service(name, spec, context)
@@ -42,10 +43,8 @@ def read(document: Tree, context: Context, runtimes: Mapping[str, Tree]) -> Work
         "tensor_parallel_size": workers["tensorParallelSize"],
         "pipeline_parallel_size": workers["pipelineParallelSize"],
     }
-    stored = written["storageUri"] or next(
-        (each["value"] for one in predictor["containers"] for each in one["env"] if each["name"].text == "STORAGE_URI"),
-        written["storageUri"],
-    )
+    variables = (variable for each in predictor["containers"] for variable in each["env"])
+    stored = next((each["value"] for each in variables if each["name"].text == "STORAGE_URI"), written["storageUri"])
     group = _group(leader, name, stored, sizes, spans=bool(workers), cards_each=_cards(workers))
     least = predictor["minReplicas"]
     return Workload(name.text, group, least.count(1), (least or name).location, predictor["maxReplicas"].count(0))
@@ -56,16 +55,15 @@ def _predictor(written: Tree, predictor: Tree, runtime: Tree | None, context: Co
     container = replace(pods.limits_of(written, predictor), name="kserve-container")
     env = pods.environment_of(written, context)
     arguments, image = pods.words_of(written["args"], env), written["image"].text
-    for base in list(runtime["spec"]["containers"])[:1] if runtime else ():
-        limits, env = pods.limits_of(base, (runtime or base)["spec"]), pods.environment_of(base, context) | env
-        container = replace(
-            container if written["resources"] else limits,
-            shm_bytes=limits.shm_bytes if "shm" not in container.places else container.shm_bytes,
-        )
+    if runtime and (base := next(iter(runtime["spec"]["containers"]), None)):
+        usual, env = pods.limits_of(base, runtime["spec"]), pods.environment_of(base, context) | env
+        shm_bytes = (container if written["volumeMounts"] else usual).shm_bytes
+        container = replace(container if written["resources"] else usual, shm_bytes=shm_bytes)
         arguments, image = [*pods.words_of(base["args"], env), *arguments], image or base["image"].text
     kind = f"{written['modelFormat']['name'].text} {written['runtime'].text}".lower()
     options = {_OWN_NAMES.get(key, key): option for key, option in options_in(arguments).items()}
     if not re.search("huggingface|vllm", kind) or ("backend" in options and options["backend"].value == "huggingface"):
+        context.skipped.append(Skipped(f"the predictor at {written.location}", "it does not run vLLM"))
         return container
     if "vllm" not in kind and isinstance(container.gpus, int) and container.gpus > 1:
         # KServe's own server spreads the model over all the cards that it sees.
@@ -110,11 +108,9 @@ def _group(
     if not (spans and containers):
         return (replace(leader, containers=containers),)
     own = (containers[0].gpus if isinstance(containers[0].gpus, int) else 0) or 1
-    ranks = 1
-    for size in sizes.values():
-        ranks *= size.count(1)
+    ranks = math.prod(size.count(1) for size in sizes.values())
     worker = replace(containers[0], gpus=cards_each or own, engines=())
-    count = min(max(-((own - ranks) // (cards_each or own)), 0), MAX_WORKERS)
+    count = min(max(math.ceil((ranks - own) / (cards_each or own)), 0), MAX_WORKERS)
     head = replace(leader, containers=(replace(containers[0], gpus=own), *containers[1:]))
     return (head, *[replace(leader, containers=(worker,))] * count)
 

@@ -1,5 +1,6 @@
 """A model file of ray-llm 0.5."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from moorage.formats.files import Files
@@ -45,16 +46,7 @@ def read_model(document: Tree, files: Files) -> Application:
         prefix="engine_kwargs.",
         terms=_TERMS,
         serving=serve.serving_of(deployment) | _requests(config["generation"]) | {"gpu": serve.cards_in(actor, bundle)},
-        left_out=(
-            *(f"scaling_config.{key}" for key, _ in scaling.items() if key != "num_workers"),
-            *(f"engine_config.{key}" for key, _ in config.items() if key not in _READ),
-            *serve.left_out_of(deployment),
-            *(
-                ["stopping_sequences of several tokens"]
-                if any(isinstance(each.data, list) for each in config["generation"]["stopping_sequences"])
-                else []
-            ),
-        ),
+        left_out=tuple(_left_out(document)),
     )
     settings = {
         "replicas": serve.least_replicas(deployment),
@@ -76,6 +68,15 @@ def read_model(document: Tree, files: Files) -> Application:
         serve.strategy_of(scaling["placement_strategy"]),
         places,
     )
+
+
+def _left_out(document: Tree) -> Iterator[str]:
+    config = document["engine_config"]
+    yield from (f"scaling_config.{key}" for key, _ in document["scaling_config"].items() if key != "num_workers")
+    yield from (f"engine_config.{key}" for key, _ in config.items() if key not in _READ)
+    yield from serve.left_out_of(document["deployment_config"])
+    if any(isinstance(each.data, list) for each in config["generation"]["stopping_sequences"]):
+        yield "stopping_sequences of several token ids"
 
 
 def _requests(generation: Tree) -> dict[str, Any]:

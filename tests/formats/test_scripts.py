@@ -56,6 +56,9 @@ SAME_COMMAND = [
     f"# vllm serve old -tp 4\necho 'vllm serve x'\npip install vllm\n{SERVE} -tp 2 --api-key $KEY --port $PORT",
     f"{SERVE} -tp 2 &\nuntil curl -s localhost:8000; do sleep 1; done\nfor i in $(seq 1 900); do sleep 1; done",
     f'DIR="$(cd "$(dirname "$0")" && pwd)"\ntrap \'kill $(jobs -p)\' EXIT\n{SERVE} -tp 2 2> >(tee err)',
+    f"IFS=$'it\\'s\\n'\necho \"it costs 5$'\"\n{SERVE} -tp $'2'",
+    f"CARDS=4,5\n{SERVE} -tp $(echo $CARDS | tr ',' '\\n' | wc -l)",
+    f"CARDS=4,5\n{SERVE} -tp $(echo \"$CARDS\" | awk -F, '{{print NF}}')",
     f"while true; do\n  {SERVE} -tp 2\n  sleep 5\ndone",
 ]
 

@@ -19,6 +19,8 @@ _BRACED = re.compile(
     r"(?P<lead>[#!]?)(?P<name>\w+|[@*#])(?:\[(?P<index>[^]]*)\])?(?P<op>:?[-=+?]|##?|%%?|//?)?(?P<rest>.*)", re.S
 )
 _LITERAL = re.compile(r"""[^\\'"`$]+""")
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
+_COUNTS_ITEMS = re.compile(r"\s*echo ([^|]*)\|\s*(tr ['\"]?,[^|]*\|\s*wc -[lw]|awk -F ?['\"]?,[^|]*NF[^|]*)\s*")
 _BREAK = None
 """Among a word's pieces, the end of one field."""
 Piece = Word | None
@@ -67,7 +69,11 @@ class Variables:
         while position < len(text):
             match = _LITERAL.match(text, position) or _NAME.match(text, position)
             end = (
-                match.end() if match else position + 1 if quoted and text[position] in "'\"" else end_of(text, position)
+                match.end()
+                if match
+                else position + 1
+                if quoted and text.startswith(("'", '"', "$'"), position)
+                else end_of(text, position)
             )
             yield from self._part(word.saying(text[position:end]), quoted)
             position = end
@@ -81,6 +87,8 @@ class Variables:
             yield part
         elif text[0] == "'" or text == '""':
             yield part.saying(text[1:-1])
+        elif text.startswith("$'"):
+            yield part.saying(re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), text[2:-1]))
         elif text[0] == '"':
             yield from self._pieces(part.saying(text[1:-1]), quoted=True)
         else:
@@ -145,6 +153,9 @@ class Variables:
         """The few commands whose output follows from their words."""
         if re.search(r"nvidia-smi.*(wc -l|grep -c|gpu=count)|device_count\(\)", command.text):
             return EVERY_GPU
+        if listed := _COUNTS_ITEMS.fullmatch(command.text):
+            items = self.text(command.saying(listed[1]))
+            return items if gaps_in(items) else str(items.count(",") + 1)
         match = re.fullmatch(r"\s*(hostname|seq|basename)(?: ([^|;&]*))?", command.text)
         program, arguments = (match[1], self.text(command.saying(match[2] or "")).split()) if match else ("", [])
         if program == "hostname" and not arguments and self.values.get("HOSTNAME"):

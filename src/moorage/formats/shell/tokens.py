@@ -11,7 +11,7 @@ from moorage.spec.findings import Code, InputError, error
 _BLANK = re.compile(r"(?:[ \t\r\N{NO-BREAK SPACE}]|\\\n|#[^\n]*)*")
 _OPERATOR = re.compile(r"\n|&&|\|\||;;&?|\|&|&>>?|\d?(?:<<<|<<-?|>>|[<>]&|>\||[<>](?!\())|[;&|()]")
 _PLAIN = re.compile(r"""[^\s;&|()<>\\'"`$]+""")
-_PAIRS = {"${": "}", "$(": ")", "<(": ")", ">(": ")", "(": ")", '"': '"', "`": "`"}
+_PAIRS = {"$'": "'", "${": "}", "$(": ")", "<(": ")", ">(": ")", "(": ")", '"': '"', "`": "`"}
 FOLDED_LINES = 4
 """How far below the last word the next may be, in a YAML text whose line breaks were folded away."""
 
@@ -44,11 +44,12 @@ def end_of(text: str, start: int, depth: int = 0) -> int:
     if opener is None:
         return start + 1
     position = start + len(opener)
-    nested = {'"': "\\$`", "`": "\\", "${": "\\$`\"'"}.get(opener, "\\$`\"'(")
+    nested = {'"': "\\$`", "`": "\\", "$'": "\\", "${": "\\$`\"'"}.get(opener, "\\$`\"'(")
     while position < len(text) and depth < MAX_DEPTH:
         if text[position] == _PAIRS[opener]:
             return position + 1
-        position = end_of(text, position, depth + 1) if text[position] in nested else position + 1
+        is_literal = text[position] not in nested or (opener == '"' and text.startswith("$'", position))
+        position = position + 1 if is_literal else end_of(text, position, depth + 1)
     raise UnclosedError(opener)
 
 

@@ -54,6 +54,12 @@ def test_advice_in_a_healthy_log_is_no_cause():
     assert find_cause(["WARNING 03-02 10:11:00 [x.py:1] if you see CUDA out of memory, lower the share"]) is None
 
 
+def test_a_refused_request_is_no_cause():
+    assert (
+        find_cause([from_engine_core("vllm.exceptions.VLLMValidationError: bad prompt 'CUDA out of memory'")]) is None
+    )
+
+
 def test_doctor_names_the_cause_and_its_line(tmp_path):
     log = tmp_path / "engine.log"
     log.write_bytes(b"\xef\xbb\xbfloading \xff\r\nOSError: [Errno 98] Address already in use\r\n")

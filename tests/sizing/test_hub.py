@@ -121,6 +121,7 @@ def test_a_gated_model_needs_its_token(hub):
     ("model", "keys", "answer"),
     [
         ("org/absent", {}, "model-not-found model"),
+        ("org/cut-short-", {}, "model-not-found model"),
         ("org/gguf", {}, "model-not-found model"),
         ("org/open", {"revision": "v9"}, "model-not-found revision"),
         ("org/open", {"env": {"HF_HUB_OFFLINE": "1"}}, "model-not-found model"),

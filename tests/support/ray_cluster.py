@@ -105,7 +105,7 @@ class _Keeper:
 
         before = dict(os.environ)
         os.environ.update(env)
-        node = self._cluster.add_node(num_gpus=gpus, num_cpus=2, labels={"moorage/name": name}, include_dashboard=False)
+        node = self._start(num_gpus=gpus, num_cpus=2, labels={"moorage/name": name}, include_dashboard=False)
         for variable in env:
             os.environ.pop(variable)
         os.environ.update(before)
@@ -114,6 +114,15 @@ class _Keeper:
             ray.init(self._cluster.address, log_to_driver=False)
         gcs = self._cluster.head_node.all_processes["gcs_server"][0]
         return self._cluster.address, node.all_processes["raylet"][0].process.pid, gcs.process.pid
+
+    def _start(self, tries=3, **node):
+        """On a busy machine a raylet sometimes gives up waiting for its own helper processes."""
+        try:
+            return self._cluster.add_node(**node)
+        except Exception as cause:  # Ray raises a bare one.
+            if tries == 1 or "timed out during startup" not in str(cause):
+                raise
+            return self._start(tries - 1, **node)
 
     def gpus_in_use(self):
         import ray

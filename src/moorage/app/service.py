@@ -109,9 +109,13 @@ class Service:
                 aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
             )
             tasks = await stack.enter_async_context(asyncio.TaskGroup())
-            running = tasks.create_task(self._launch(hosting, session, tasks))
+            running = [
+                tasks.create_task(self._launch(hosting, session, tasks)),
+                tasks.create_task(self._reload_when_asked()),
+            ]
             await self._stop.wait()
-            running.cancel()
+            for task in running:
+                task.cancel()
             await self._drain()
 
     async def _launch(self, hosting: ExitStack, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
@@ -125,7 +129,6 @@ class Service:
         self._operator.controller = controller
         await controller.start(plan)
         self.settled.set_result(await self._until_settled(controller))
-        await self._reload_when_asked()
 
     async def _until_settled(self, controller: Controller) -> list[Finding]:
         while not all(each.has_served or each.phase is Phase.FAILED for each in controller.wanted_instances()):

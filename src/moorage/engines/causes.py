@@ -186,9 +186,10 @@ _KNOWN: tuple[tuple[str, Code, str, str], ...] = (
 _PATTERNS = [(re.compile(pattern), code, summary, advice) for pattern, code, summary, advice in _KNOWN]
 _PREFIX = re.compile(r"^(\(\w[^)]{0,80}pid=\d+[^)]{0,80}\) |\[rank\d+\]: ?|[A-Z]+ [\d-]+ [\d:]+ \[[^\]]+\] )+")
 _EXCEPTION = re.compile(r"^([\w.]*(Error|Exception)|(vllm[\w ]*: )?error): \S")
-_ECHO = re.compile(r"See root cause above|initialization failed|EngineDeadError")
+_ECHO = re.compile(r"See root cause above|initialization failed|EngineDeadError|EngineCore encountered an issue")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_HARMLESS = re.compile(r"\b(INFO|DEBUG|WARNING) \d\d-\d\d ")
+_HARMLESS = re.compile(r"\b(INFO|DEBUG|WARNING) \d\d-\d\d |VLLM(Validation|NotFound)Error")
+"""Advice in passing, and refused requests, which may quote a client."""
 
 
 def find_cause(log: Sequence[str]) -> Cause | None:

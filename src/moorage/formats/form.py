@@ -45,6 +45,8 @@ class Engine:
     """The options that the tool has its own name for."""
     foreground: bool = False
     """The script that starts it goes no further until it exits."""
+    optional: bool = False
+    """It starts only when it is asked for by name."""
     serving: Mapping[str, Any] = field(default_factory=dict)
     """What the tool does in front of the engine, under the keys of moorage.yaml."""
     left_out: tuple[str, ...] = ()

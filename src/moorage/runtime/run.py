@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import signal
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -19,6 +20,7 @@ from moorage.runtime.routes import Endpoint
 from moorage.spec.findings import Code
 
 LINES_KEPT_FOR_A_CAUSE = 500
+LAST_WORDS_SECONDS = 20
 
 
 class Run:
@@ -29,8 +31,9 @@ class Run:
         self.pids: list[int] = []
         self._host = host
         self._alive_on: set[str] = set()
+        self._has_served = False
         self._all_gone = asyncio.Event()
-        self._lines: deque[str] = deque(maxlen=LINES_KEPT_FOR_A_CAUSE)
+        self._lines: deque[tuple[float, str]] = deque(maxlen=LINES_KEPT_FOR_A_CAUSE)
 
     async def start(self, session: aiohttp.ClientSession) -> Cause | None:
         """Returns once the replica has generated, or with the reason that it will not."""
@@ -51,7 +54,7 @@ class Run:
         return refusal and (self._cause_in_log() or refusal)
 
     async def watch(self, session: aiohttp.ClientSession, stall_seconds: Callable[[], float]) -> Cause:
-        self._lines.clear()  # Nothing that it said on the way up explains a later crash.
+        self._has_served = True
         return await self._prober(session).until_it_stalls(stall_seconds)
 
     async def stop(self, *, gently: bool) -> None:
@@ -63,7 +66,7 @@ class Run:
 
     def see(self, node: str, sighting: Sighting) -> Cause | None:
         """Any exit is the whole replica's fault, even with code 0, which vLLM gives when a rank is killed."""
-        self._lines.extend(sighting.lines)
+        self._lines.extend((time.monotonic(), line) for line in sighting.lines)
         if sighting.gone:
             self.forget(node)
         if sighting.exit_code is None:
@@ -88,7 +91,9 @@ class Run:
             self.forget(node)
 
     def _cause_in_log(self) -> Cause | None:
-        return find_cause(self._lines)
+        """Once it serves, older errors are about requests, and do not explain a crash."""
+        since = time.monotonic() - LAST_WORDS_SECONDS if self._has_served else float("-inf")
+        return find_cause([line for at, line in self._lines if at >= since])
 
     def _prober(self, session: aiohttp.ClientSession) -> Prober:
         return Prober(session, self.endpoint, self.assignment.replica.runner)

@@ -25,7 +25,7 @@ CACHED_DEADLINE_SECONDS = 3
 """With a copy in the cache there is less to wait for."""
 MAX_REMOTE_SHARDS = 48
 
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_HUB_ID = re.compile(r"(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)
 
 
 @dataclass(frozen=True)

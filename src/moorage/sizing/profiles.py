@@ -45,6 +45,8 @@ class Profile:
     """For each logit while profiling. Sorting for top-p takes most of it, until a kernel replaces the sort."""
     counts_context: bool = False
     """The CUDA context comes out of the budget, and so does whatever other processes hold on the card."""
+    measures_whole_card: bool = False
+    """It takes all that is in use on the card for its own, so other processes count against its share."""
     counts_graphs: bool = False
     counts_allocator_slack: bool = False
     connects_before_measuring: bool = False
@@ -79,6 +81,8 @@ class Profile:
 _LARGE, _LARGEST = (70 * GIB, 1024, 8192), (160 * GIB, 1024, 16384)
 
 _CHANGES: dict[Release, dict[str, Any]] = {
+    (0, 2, 5): {"measures_whole_card": True},
+    (0, 3, 1): {"measures_whole_card": False},
     (0, 5, 1): {"chunks_prompts_over": 32768, "step_tokens": 512},
     (0, 6, 4): {"counts_context": True},
     (0, 6, 5): {"counts_context": False, "step_tokens": 2048},

@@ -60,6 +60,11 @@ def _guest_of_a_group():
     return config(models), cluster("1 x H200", "1 x H200")
 
 
+def _twin_groups_in_one_pod():
+    twins = model(LARGE, tp=1, pp=2, share=0.55, max_model_len=4096, replicas=2)
+    return config({"llama": twins, "tiny": model(TINY, tp=2, share=0.1)}), cluster("2 x H200", "2 x H200")
+
+
 def _ranks_beside_a_guest():
     return config({"chat": model(SMALL, tp=2, share=0.4), "tiny": model(TINY, share=0.2)}), cluster("2 x H100")
 
@@ -86,6 +91,7 @@ CASES = {
         lambda: (config({"a": model(HUGE, tp=4, pp=4, replicas=2)}), cluster(*["4 x H100"] * 8)),
         ("lws", "ray-serve"),
     ),
+    "twin-groups-in-one-pod": (_twin_groups_in_one_pod, ("lws",)),
     "two-kinds-of-node": (_two_kinds_of_node, ("lws", "ray-serve")),
     "no-gpu": (lambda: (config({"tiny": TINY}), cluster({"gpus": [], "memory": "32GiB"})), TARGETS),
 }

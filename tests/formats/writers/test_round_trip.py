@@ -38,8 +38,7 @@ def test_an_imported_export_plans_with_the_same_models(file, case, target, monke
 
     def essentials(config):
         return {
-            name: (each.source, max(each.replicas.min, 1), each.chat_template)
-            for name, each in config.placed_models.items()
+            name: (each.source, each.replicas.min, each.chat_template) for name, each in config.placed_models.items()
         }
 
     assert essentials(imported) == essentials(deployment)

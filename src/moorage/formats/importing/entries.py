@@ -56,7 +56,7 @@ def _each_engine(deployment: Deployment, folders: Mapping[str, str]) -> Iterator
 
 def _contained(engine: Engine, container: Container, least: int, most: int, folders: Mapping[str, str]) -> Entry:
     entry = entry_for(engine, folders)
-    entry.keys["replicas"] = _replicas(least, max(most, least, 1))
+    entry.keys["replicas"] = _replicas(0 if engine.optional else least, max(most, least, 1))
     _copies_as_replicas(entry, engine)
     if container.platform != "host":
         entry.drop("the image, and the container's cards, limits, ports and mounts", _NOT_A_CONTAINER)

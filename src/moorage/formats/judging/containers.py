@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from moorage.formats.form import Engine
 from moorage.formats.judging import counting
 from moorage.formats.judging.ledger import Berth, Ledger, Run, Slot, Tenure
 from moorage.formats.judging.limits import limit_findings
@@ -32,6 +33,11 @@ def uses_ray(server: Server, visible: int) -> bool:
     release = server.profile.release
     falls_back = visible < server.ranks and release < STOPS_CHOOSING_RAY
     return server.ranks > 1 and (release < HAS_OWN_EXECUTOR_SINCE or falls_back)
+
+
+def _in_one_group(follower: Engine, leader: Engine) -> bool:
+    """Several replicas of a model may share the same containers, each meeting at a port of its own."""
+    return follower.name == leader.name and follower.get("master_port") == leader.get("master_port")
 
 
 @dataclass
@@ -131,7 +137,7 @@ class _Seating:
             return []
         each, shares = server.ranks * server.copies // server.nodes, []
         for berth in berths:
-            partners = (engine for engine in berth.container.engines if engine.name == server.name)
+            partners = (engine for engine in berth.container.engines if _in_one_group(engine, server.engine))
             visible = visible_to(server.engine if berth is self.home else next(partners, server.engine), berth)
             if len(visible) < each:
                 return self._too_few(berth, len(visible), each)

@@ -18,8 +18,6 @@ from moorage.spec.cluster import Card
 LEAST_FITTED_LENGTH = 256
 DEFAULT_LORA_RANK = 16
 PARTITION = "VLLM_PP_LAYER_PARTITION"
-_MEASURED_WHOLE_CARD = ((0, 2, 5), (0, 3, 1))
-"""From the first of these releases until the second, vLLM took all that was in use on a card for its own."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +96,7 @@ def fits_of(server: Server, shape: ModelShape, slots: Sequence[Slot], others: Se
 
 def pays_for_others(profile: Profile, card: Card) -> bool:
     """In these releases a share is a ceiling for the whole card, not an amount for one engine."""
-    since, until = _MEASURED_WHOLE_CARD
-    return profile.on(card).counts_context or since <= profile.release < until
+    return profile.on(card).counts_context or profile.measures_whole_card
 
 
 def _fixed_cache(server: Server, memory: StageMemory) -> int | None:

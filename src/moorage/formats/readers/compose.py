@@ -111,7 +111,8 @@ def _service(name: str, service: Tree, document: Tree, outside: Files) -> Deploy
     profiles = ",".join(each.text for each in service["profiles"])
     chosen = {"published_port": Option("a profile's", service.location)} if profiles else {}
     engines = tuple(
-        replace(each, foreground=bool(profiles), options={**each.options, **chosen}) for each in container.engines
+        replace(each, foreground=bool(profiles), optional=bool(profiles), options={**each.options, **chosen})
+        for each in container.engines
     )
     copies = min((service["deploy"]["replicas"] or service["scale"]).count(1), MAX_COPIES)
     return Deployment(machines=((replace(container, engines=engines),) * copies,), skipped=unread(container, image))

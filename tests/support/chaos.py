@@ -32,7 +32,7 @@ class Tally:
     slowest_seconds: float = 0
     done: Counter = field(default_factory=Counter)
     seconds_to_leave: dict = field(default_factory=dict)
-    """For each kind of fault, how long each victim stayed `ready`."""
+    """For each kind of fault, how long each victim stayed in service."""
     leaked_processes: list = field(default_factory=list)
     leaked_leases: float = 0
 
@@ -86,7 +86,9 @@ class Chaos:
     def _strike_engine(self, kind, number):
         pid = self._random.choice(self.server.pids())
         os.kill(pid, number)
-        self._time_until_unused(kind, {pid})
+        self._time(
+            kind, lambda: all(pid not in each["pids"] or each["state"] != "ready" for each in self.server.replicas())
+        )
 
     def _strike_node(self, kind, number):
         """Any node in use that does not hold all of some model."""
@@ -95,14 +97,12 @@ class Chaos:
         node = self._random.choice(sorted(node for node in set().union(*homes) if {node} not in homes))
         processes = self._cluster.processes_of(node)
         signal_all(processes, number)
-        self._time_until_unused(kind, {process.pid for process in processes})
+        self._time(kind, lambda: node not in [each["name"] for each in self.server.status()["nodes"]])
         return node, processes
 
-    def _time_until_unused(self, kind, pids):
+    def _time(self, kind, is_out_of_service):
         began = time.monotonic()
-        wait_for(
-            lambda: not any(pids & set(each["pids"]) for each in self.server.replicas() if each["state"] == "ready")
-        )
+        wait_for(is_out_of_service)
         self.tally.seconds_to_leave.setdefault(kind, []).append(time.monotonic() - began)
 
     @contextmanager

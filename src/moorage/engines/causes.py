@@ -188,7 +188,7 @@ _PREFIX = re.compile(r"^(\(\w[^)]{0,80}pid=\d+[^)]{0,80}\) |\[rank\d+\]: ?|[A-Z]
 _EXCEPTION = re.compile(r"^([\w.]*(Error|Exception)|(vllm[\w ]*: )?error): \S")
 _ECHO = re.compile(r"See root cause above|initialization failed|EngineDeadError|EngineCore encountered an issue")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_HARMLESS = re.compile(r"\b(INFO|DEBUG|WARNING) \d\d-\d\d |VLLM(Validation|NotFound)Error")
+_HARMLESS = re.compile(r"\b(INFO|DEBUG|WARNING) \d\d-\d\d |VLLM(Validation|NotFound|UnprocessableEntity)Error")
 """Advice in passing, and refused requests, which may quote a client."""
 
 

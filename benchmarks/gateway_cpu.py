@@ -6,7 +6,7 @@ if a ratio misses its target.
     python benchmarks/gateway_cpu.py --ray-serve --vllm-router PATH
 
 `--vllm-router` is the command from `pip install vllm-router`, in an environment of its own. With either flag, use a
-network namespace that has loopback only: those two listen on other addresses, and Ray calls out by default.
+network namespace that has loopback only: those two listen on other addresses.
 """
 
 import argparse

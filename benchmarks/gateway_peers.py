@@ -3,7 +3,10 @@
 import argparse
 import asyncio
 import json
+import os
 import signal
+import tempfile
+from pathlib import Path
 
 import aiohttp
 import uvloop
@@ -77,6 +80,10 @@ def bare_proxy(port: int, target: str) -> None:
 
 def ray_serve_proxy(port: int, target: str) -> None:
     """The same proxy as one Ray Serve deployment, behind Serve's default HTTP proxy."""
+    from moorage.runtime.on_ray.local_cluster import private_home, private_variables
+
+    folder = tempfile.TemporaryDirectory(prefix="moorage-")
+    os.environ.update(private_variables(Path(folder.name)) | private_home(Path(folder.name)))
     import ray
     from ray import serve
     from starlette.responses import Response, StreamingResponse

@@ -1,6 +1,13 @@
 from moorage.runtime.sources import Need, Source, files_needed, has_all_weights
 
-CLUTTER = ["README.md", "onnx/model.onnx", "onnx/config.json", "original/consolidated.00.pth", "tf_model.h5", "m.gguf"]
+CLUTTER = [
+    "README.md",
+    "onnx/model.onnx",
+    "onnx/config.json",
+    "original/consolidated.00.pth",
+    "4bit/model.safetensors",
+    "m.gguf",
+]
 SMALL = ["1_Pooling/config.json", "chat_template.jinja", "config.json", "merges.txt", "tokenizer.model.v3"]
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json"]
 PICKLES = ["pytorch_model.bin", "pytorch_model.bin.index.json"]

@@ -5,7 +5,6 @@ import sys
 
 from moorage.cli import options
 from moorage.cli.output import EXIT_CANNOT_RUN, EXIT_RUNS, add_json_flag, answer, show
-from moorage.spec.config_file import load_config
 from moorage.views.findings import findings_view
 
 
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from moorage.app.exporting import export
 
-    config, cluster = load_config(args.file), options.cluster_from(args)
+    config, cluster = options.config_in(args.file), options.cluster_from(args)
     result = export(config, args.target, cluster, engine_version=args.engine_version, image=args.image)
     view = findings_view(result.findings)
     if args.json:

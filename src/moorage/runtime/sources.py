@@ -67,7 +67,7 @@ def has_all_weights(folder: Path) -> bool:
 
 def _is_engine_folder(folder: PurePosixPath) -> bool:
     """The top, a sentence-transformers module such as `1_Pooling`, or the named chat templates."""
-    return not folder.parts or folder.parts[0][0].isdigit() or folder.parts[0] == "additional_chat_templates"
+    return not folder.parts or bool(re.fullmatch(r"\d+_\w+|additional_chat_templates", folder.parts[0]))
 
 
 def _is_index(path: PurePosixPath) -> bool:

@@ -78,7 +78,7 @@ def test_spread_puts_replicas_on_different_nodes():
 def test_spare_memory_goes_to_the_cache_and_the_length():
     result = planned({"chat": SMALL}, "H100")
     assert result.replicas[0].max_model_len == 131072
-    assert result.usage[0].free_bytes < GIB / 8
+    assert 0.02 <= result.usage[0].free_bytes / result.usage[0].total_bytes < 0.022
 
 
 def test_spare_keep_stops_at_the_wish():
@@ -150,7 +150,7 @@ def test_used_reserved_excluded_and_drained_hardware_is_left_alone():
     nodes = {"node-0": {"drain": True}, "node-1": {"exclude_gpus": [0]}}
     result = planned({"chat": SMALL}, "H100", ["H100", {"card": "H100", "used": "20GiB"}], nodes=nodes, reserve="10GiB")
     assert places(result.replicas[0]) == [("node-1", 1)]
-    assert 48 * GIB < result.replicas[0].ranks[0].budget_bytes < 49.2 * GIB
+    assert 46.4 * GIB < result.replicas[0].ranks[0].budget_bytes < 47.6 * GIB
 
 
 def test_a_mistyped_node_or_card_is_a_warning():

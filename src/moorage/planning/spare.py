@@ -14,6 +14,9 @@ from moorage.planning.room import Device, Room
 from moorage.sizing.settings import longest_request
 from moorage.spec.config import Config
 
+CUSHION = 0.02
+"""The part of a card that spare cache leaves. vLLM fills its whole share, and what lies outside is an estimate."""
+
 
 def spend(
     arrangement: Arrangement, menus: Mapping[str, Menu], room: Room, kept: Headroom, config: Config
@@ -31,6 +34,8 @@ def spend(
     for _, equals in groupby(sorted(ours, key=priority), priority):
         _fill(shares, list(equals), free, lambda each: _wished(menus[each.model], each.layout))
     if grow:
+        cards = {at: card for each in ours for at, card in zip(each.devices, each.layout.cards, strict=True)}
+        free |= {at: free[at] - int(CUSHION * size_of(card)) for at, card in cards.items()}
         _fill(shares, ours, free, lambda each: _full(menus[each.model], each.layout, _longest(menus[each.model])))
 
     given = {each: shares[each] / SHARE_STEPS for each in ours}

@@ -124,6 +124,22 @@ async def test_an_engine_that_was_frozen_before_a_request_came_is_not_held_again
     assert [answer.status for answer in await asyncio.gather(*requests)] == [200, 200]
 
 
+@pytest.mark.parametrize(("excused", "status"), [(True, 200), (False, 502)])
+async def test_two_engines_lost_with_their_node_are_not_held_against_a_request(rig, excused, status):
+    [toy] = await rig.start()
+    toy.gate.clear()
+    request = rig.in_background()
+    for is_last in (False, True):
+        await until(lambda toy=toy: toy.open)
+        successor = await rig.add_replica()
+        if not is_last:
+            successor.gate.clear()
+        toy.endpoint.excused = excused
+        rig.lose(toy)
+        toy = successor
+    assert (await request).status == status
+
+
 @pytest.mark.parametrize(
     ("progress", "blame"),
     [

@@ -85,11 +85,13 @@ def ray_cluster():
             try:
                 with listener.accept() as channel:
                     yield RayCluster(channel, client_env)
+            except BaseException:
+                print("\n".join(keeper.take_lines()[-30:]))
+                raise
             finally:
                 family = psutil.Process(keeper.pid).children(recursive=True) if keeper.exit_code() is None else []
                 keeper.kill()
                 signal_all(family, signal.SIGKILL)
-                print("\n".join(keeper.take_lines()[-30:]))
 
 
 class _Keeper:
@@ -148,7 +150,7 @@ class _Keeper:
 
 
 if __name__ == "__main__":
-    with Client(sys.argv[1], "AF_UNIX") as commands:
+    with Client(sys.argv[1], "AF_UNIX") as commands, suppress(EOFError):
         keeper = _Keeper()
         while True:
             method, *arguments = commands.recv()

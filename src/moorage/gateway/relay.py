@@ -84,8 +84,8 @@ class Relay:
             self.exchange.queue_seconds += time.monotonic() - began
             raise EngineError("it takes no connection", blameless=True) from cause
         except TimeoutError as cause:
-            was_frozen = link.heard_at < began - SILENT_SECONDS and self.exchange.attempts < MAX_FAULTS
-            raise EngineError("it was lost", blameless=was_frozen) from cause
+            not_ours = endpoint.excused or link.heard_at < began - SILENT_SECONDS
+            raise EngineError("it was lost", blameless=not_ours and self.exchange.attempts < MAX_FAULTS) from cause
         except (aiohttp.ClientError, HttpProcessingError) as cause:
             transport = self.exchange.request.transport
             if transport is None or transport.is_closing():

@@ -22,6 +22,7 @@ from moorage.runtime.run import Run
 from moorage.spec.findings import Code
 
 PROGRESS_EVENT_SECONDS = 3
+SILENT_NODE_SECONDS = 2
 
 
 class Fleet:
@@ -42,6 +43,7 @@ class Fleet:
         self._session = session
         self._tasks = tasks
         self._on_news = on_news
+        self._heard_at: dict[str, float] = {}
         self._work: dict[str, asyncio.Task[None]] = {}
 
     def step(self, wanted: Mapping[str, Assignment], capacity: Mapping[Device, int]) -> bool:
@@ -66,6 +68,7 @@ class Fleet:
                 self._note(id_, since=float("-inf"))
 
     def see(self, node: str, sightings: Mapping[str, Sighting]) -> None:
+        self._heard_at[node] = time.monotonic()
         for id_, run in self.runs.items():
             if sighting := sightings.get(run.id):
                 replica = run.assignment.replica
@@ -99,7 +102,8 @@ class Fleet:
             case Phase.READY | Phase.DRAINING:
                 self._begin(id_, self.runs[id_].watch(self._session, lambda: self._stall_seconds(id_)))
             case Phase.STOPPING:
-                self.runs[id_].endpoint.lost = True
+                endpoint = self.runs[id_].endpoint
+                endpoint.lost, endpoint.excused = True, self._is_excused(assignment, move.fault or before.fault)
                 self._begin(id_, self.runs[id_].stop(gently=before.phase is Phase.DRAINING and not before.fault))
             case Phase.RESTING | Phase.FAILED:
                 self.runs.pop(id_, None)
@@ -142,6 +146,11 @@ class Fleet:
                     told_at = time.monotonic()
                     self._journal.record(assignment.replica.name, f"downloading {progress}")
             await asyncio.sleep(BEAT_SECONDS)
+
+    def _is_excused(self, assignment: Assignment, fault: Cause | None) -> bool:
+        """The engines of a frozen node may reach `timeouts.stall` before the node counts as lost."""
+        silent = (time.monotonic() - self._heard_at.get(node, 0) > SILENT_NODE_SECONDS for node in assignment.nodes)
+        return fault is None or fault.code is Code.NODE_LOST or any(silent)
 
     def _stall_seconds(self, id_: str) -> float:
         """Looked up each time, since `apply` changes it in place."""

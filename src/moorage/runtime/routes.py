@@ -22,6 +22,8 @@ class Endpoint:
     metrics: EngineMetrics = field(default_factory=EngineMetrics)
     lost: bool = False
     """Its engine died, stalled or was stopped: requests that are still open on it will never be answered."""
+    excused: bool = False
+    """It was lost with its node, or stopped by us, so none of its requests is to blame."""
 
     # The gateway's
     ongoing: int = 0

@@ -4,9 +4,11 @@ import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import pytest
 from support.serving import CHAT_MODEL, served, wait_for
+from tokenizers import Tokenizer
 
 TOKENS = 48
 GREEDY = {"model": "chat", "max_tokens": TOKENS, "temperature": 0, "stream_options": {"include_usage": True}}
@@ -26,7 +28,7 @@ def read_stream(client, request, chunks):
         chunks.append(chunk.model_dump())
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     return {
-        "text": "".join(choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in choices),
+        "pieces": [choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in choices],
         "ids": len({chunk["id"] for chunk in chunks}),
         "finish": [choice["finish_reason"] for choice in choices if choice["finish_reason"]],
         "usage": [chunks[-1]["usage"][part] for part in ("prompt_tokens", "completion_tokens")],
@@ -43,11 +45,23 @@ def six_streams(server, kill=None):
         return [stream.result() for stream in streams]
 
 
+def assert_same_but_for_the_seam(stream, undisturbed):
+    """A text may go another way only after a point where it tokenizes differently, as a closing blank line does."""
+    text, expected = "".join(stream["pieces"]), "".join(undisturbed["pieces"])
+    if text == expected:
+        assert stream | {"pieces": None} == undisturbed | {"pieces": None}
+        return
+    encode = Tokenizer.from_pretrained(CHAT_MODEL).encode
+    seams = [encode(so_far).ids for so_far in accumulate(stream["pieces"]) if expected.startswith(so_far)]
+    assert any(ids != encode(expected).ids[: len(ids)] for ids in seams), (text, expected)
+    assert (stream["ids"], len(stream["finish"]), stream["usage"][0]) == (1, 1, undisturbed["usage"][0])
+    assert stream["usage"][1] <= TOKENS
+
+
 def streams_resumed(server):
     return float(re.search(rb'(?m)^moorage_streams_resumed_total\{model="chat"\} (\S+)', server.get("/metrics")[1])[1])
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")  # The openai client's word for completions.
 @pytest.mark.parametrize(("engine", "victims"), [("builtin", [0, 1]), ("vllm", [0])])
 def test_six_streams_end_as_if_their_engine_had_not_been_killed(engine, victims, tmp_path, request):
     chat = {"model": CHAT_MODEL, "engine": engine, "replicas": 2, "dtype": "float32", "max_model_len": 512}
@@ -60,5 +74,6 @@ def test_six_streams_end_as_if_their_engine_had_not_been_killed(engine, victims,
         for victim in victims:
             server.wait_until_ready()
             before = streams_resumed(server)
-            assert six_streams(server, kill=server.replicas()[victim]["pids"][0]) == undisturbed
+            for pair in zip(six_streams(server, kill=server.replicas()[victim]["pids"][0]), undisturbed, strict=True):
+                assert_same_but_for_the_seam(*pair)
             assert streams_resumed(server) > before

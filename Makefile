@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-gpu lint
 
 install: .venv/installed
 
@@ -10,6 +10,11 @@ serve: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+
+# With PYTHON=... it installs nothing, and uses that Python's packages.
+GPU_PYTHON := $(if $(filter command line,$(origin PYTHON)),$(PYTHON))
+test-gpu: $(if $(GPU_PYTHON),,install)
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
-"""10,000 requests through 50 faults and 10 applies, on a real Ray cluster with scripted engines.
+"""10,000 requests through 100 faults, up to three at once, and changes among them.
 
-python benchmarks/chaos.py [--seed N]
+It runs on a real Ray cluster with scripted engines. Exits 1 if a request is not answered whole, a change has the wrong
+outcome, or anything leaks.
 """
 
 import argparse
@@ -16,20 +17,24 @@ from support import cards, chaos, scripted_engine
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("seed", 0), ("requests", 10_000), ("faults", 50), ("applies", 10)):
+    for name, default in (("seed", 0), ("requests", 10_000), ("faults", 100), ("faults-for-a-change", 5)):
         parser.add_argument(f"--{name}", type=int, default=default)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        tally = chaos.run_chaos(
+        record = chaos.run_chaos(
             cards.build(folder), scripted_engine.install(folder), folder, **vars(parser.parse_args())
         )
 
-    print(f"{tally.whole:,} requests whole, {len(tally.broken)} not; the slowest took {tally.slowest_seconds:.1f} s")
-    print(f"events: {dict(tally.done)}")
-    for kind, seconds in sorted(tally.seconds_to_leave.items()):
-        print(f"{kind}: out of service after {statistics.median(seconds):.2f} s (median), {max(seconds):.2f} s (most)")
-    print(f"leaked: {len(tally.leaked_processes)} processes, {tally.leaked_leases:g} leases", *tally.broken, sep="\n")
-    return bool(tally.broken or tally.leaked_processes or tally.leaked_leases)
+    print(f"{record.whole:,} requests whole, {len(record.broken)} not; the slowest took {record.slowest_seconds:.1f} s")
+    print(f"{record.overlaps.total()} faults, by how many were at work: {dict(sorted(record.overlaps.items()))}")
+    print(f"changes: {dict(record.changes)}, {len(record.wrong_outcomes)} with the wrong outcome")
+    for kind, seconds in sorted(record.seconds_to_leave.items()):
+        times = f"{statistics.median(seconds):.2f} s (median), {max(seconds):.2f} s (most)"
+        print(f"{kind}, {len(seconds)} times: out of service after {times}")
+    print("descriptors: {} before, {} after".format(*record.descriptors))
+    print("memory: {:.0f} MB after a quarter, {:.0f} MB after all".format(*(it / 1e6 for it in record.memory_bytes)))
+    print(f"leaked: {', '.join(record.leaks) or 'nothing'}", *record.broken, *record.wrong_outcomes, sep="\n")
+    return bool(record.broken or record.wrong_outcomes or record.leaks)
 
 
 if __name__ == "__main__":

@@ -13,18 +13,19 @@ from pathlib import Path
 
 import numpy as np
 
-from moorage.sizing.estimate import make_estimate
+from moorage.engines.vllm.engine import Vllm
+from moorage.planning.estimate import make_estimate
 from moorage.sizing.fitted import FITTED, Fitted
 from moorage.sizing.hub import read_model
-from moorage.sizing.profiles import profile_for
-from moorage.sizing.settings import settings_for
 from moorage.spec.catalogue import find_card
 from moorage.spec.cluster import Card
 from moorage.spec.config import ModelConfig
+from moorage.spec.installation import Installation
 from moorage.spec.units import GIB, MIB
 
 NAMES = list(asdict(FITTED))
 RENAMED = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "expert_parallel": "enable_expert_parallel"}
+SWITCHES = ("language_model_only", "async_scheduling")
 FOLDS = 5
 
 
@@ -32,8 +33,10 @@ class StartUp:
     def __init__(self, row):
         self.row = row
         keys = {RENAMED.get(key, key): value for key, value in row.items()}
-        self.model = ModelConfig(**{key: keys[key] for key in keys.keys() & ModelConfig.model_fields.keys() - {"gpu"}})
+        given = {key: keys[key] for key in keys.keys() & ModelConfig.model_fields.keys() - {"gpu"}}
+        self.model = ModelConfig(**given, engine_args={name: True for name in SWITCHES if row.get(name)})
         self.shape = read_model(self.model)
+        self.vllm = Vllm.at(Installation(row["vllm_version"]) if "vllm_version" in row else None)
         total = int(row.get("gpu_total_gib", 0) * GIB)
         if "gpu" in row or not total:
             self.card = find_card(row.get("gpu", "H100"), total_bytes=total)
@@ -46,14 +49,14 @@ class StartUp:
         return stated and ("gpu" in self.row or "gpu_total_gib" in self.row) and self.row.get("kv_cache_gib", 0) > 0
 
     def estimate(self, fitted, **changes):
-        profile = replace(profile_for("vllm", self.row.get("vllm_version")), fitted=fitted)
-        settings = replace(settings_for(self.model, self.shape, profile, self.card), **changes)
-        return make_estimate("model", self.model, self.shape, profile, settings, self.card)
+        vllm = replace(self.vllm, profile=replace(self.vllm.profile, fitted=fitted))
+        settings = replace(vllm.settings(self.model, self.shape, self.card), **changes)
+        return make_estimate("model", self.model, self.shape, vllm, settings, self.card)
 
     def residuals(self, fitted):
         """Measured less predicted, in bytes: the overhead, and the CUDA graphs, where the log gives them."""
         got, found = self.estimate(fitted), []
-        profile = profile_for("vllm", self.row.get("vllm_version"))
+        profile = self.vllm.profile
         # A pipeline's log shows its first stage, which is not the tightest; the allocator's slack is set, not fitted.
         if self.gives_budget and self.row.get("pp", 1) == 1 and not profile.counts_allocator_slack:
             measured = got.budget_bytes - (self.row["weights_gib"] + self.row["kv_cache_gib"]) * GIB

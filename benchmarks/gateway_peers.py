@@ -80,7 +80,7 @@ def bare_proxy(port: int, target: str) -> None:
 
 def ray_serve_proxy(port: int, target: str) -> None:
     """The same proxy as one Ray Serve deployment, behind Serve's default HTTP proxy."""
-    from moorage.runtime.on_ray.local_cluster import private_home, private_variables
+    from moorage.server.hosts.on_ray.local_cluster import private_home, private_variables
 
     folder = tempfile.TemporaryDirectory(prefix="moorage-")
     os.environ.update(private_variables(Path(folder.name)) | private_home(Path(folder.name)))

@@ -1,10 +1,17 @@
 import os
+import signal
 
 import pytest
 from support import scripted_engine
 from support.serving import tiny_model
 
 pytest_plugins = ["support.cards", "support.vllm"]
+collect_ignore = ["gpu"]  # Unless it is asked for by name, as `make test-gpu` does.
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -18,6 +25,11 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session")
 def scripted_command(tmp_path_factory):
     return scripted_engine.install(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return scripted_engine.Gate(tmp_path / "gate")
 
 
 @pytest.fixture

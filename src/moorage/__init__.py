@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from moorage.app.planning import plan
     from moorage.app.serving import Server, serve
     from moorage.formats.judging.verdict import Check
-    from moorage.sizing.estimate import Estimate
+    from moorage.planning.estimate import Estimate
     from moorage.spec.cluster import Cluster
     from moorage.spec.cluster_file import load_cluster
     from moorage.spec.config import Config
@@ -52,7 +52,7 @@ _HOMES = {
     "app.exporting": ("Export", "export"),
     "formats.judging.verdict": ("Check",),
     "app.estimating": ("estimate",),
-    "sizing.estimate": ("Estimate",),
+    "planning.estimate": ("Estimate",),
     "app.planning": ("plan",),
     "app.serving": ("Server", "serve"),
     "spec.cluster": ("Cluster",),

@@ -61,7 +61,7 @@ def test_each_fix_is_enough_alone(model):
 
 
 def test_the_whole_card_is_more_than_the_engine_can_have(model):
-    [finding] = estimate(model, "H100", gpu_memory_utilization=1).findings
+    [finding] = estimate(model, "H100", gpu_memory_utilization=1, engine_version="0.33.0").findings
     assert (finding.code, finding.severity) == ("gpu-overcommitted", "error")
 
 

@@ -36,6 +36,13 @@ def test_the_terminal_shows_bars_and_marks_what_was_chosen(capsys):
     assert f"1-3 [{'.' * 24}]" in out
 
 
+def test_the_terminal_names_the_parsers(tmp_path, capsys):
+    models = {name: {"model": TINY, "tool_call_parser": "hermes"} for name in "ab"} | {"plain": {"model": SMALL}}
+    models["b"]["reasoning_parser"] = "qwen3"
+    assert main(["plan", written(tmp_path, models), "--gpus", "H100"]) == 0
+    assert "Tool call parsers: hermes (a, b)\nReasoning parsers: qwen3 (b)\n" in capsys.readouterr().out
+
+
 def test_a_thousand_cards_fold_into_a_screen(tmp_path, capsys):
     assert (
         main(

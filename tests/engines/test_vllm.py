@@ -1,15 +1,11 @@
 """The commands made for GPUs, which cannot run here: what they hold, and that vLLM's own parser takes them."""
 
-import json
-import os
-import subprocess
-from pathlib import Path
-
 import pytest
-from support.instances import replica
+from support.replicas import replica
+from support.vllm import parsed_by
 
-from moorage.engines import vllm
-from moorage.engines.site import Group, Site
+from moorage.engines.protocol import Group, Site
+from moorage.engines.vllm.command import vllm_command
 from moorage.spec.catalogue import find_card
 from moorage.spec.cluster import Gpu
 from moorage.spec.config import ModelConfig
@@ -18,26 +14,12 @@ from moorage.spec.engine_args import check_engine_arg
 GPUS = tuple(Gpu(index, find_card("H100"), uuid=f"GPU-{index}ab") for index in (3, 1))
 TWO_NODES = [("a", 3), ("a", 1), ("b", 0), ("b", 1)]
 
-PARSE = """
-import json, sys
-from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-parser, serve = FlexibleArgumentParser(), ServeSubcommand()
-actions = serve.subparser_init(parser.add_subparsers(dest="subparser"))._actions
-options = [name for action in actions for name in action.option_strings]
-parsed = [parser.parse_args(words) for words in json.loads(sys.argv[1])]
-for args in parsed:
-    serve.validate(args)
-print(json.dumps({"options": options, "parsed": [vars(args) for args in parsed]}, default=repr))
-"""
-
 
 def command(planned=None, site=None, **model):
     place = Site(
         **{"program": "vllm", "model": "/models/m", "host": "127.0.0.1", "port": 9001, "gpus": GPUS, **(site or {})}
     )
-    return vllm.vllm_command(planned or replica(places=TWO_NODES[:2]), ModelConfig(model="org/m", **model), place)
+    return vllm_command(planned or replica(places=TWO_NODES[:2]), ModelConfig(model="org/m", **model), place)
 
 
 def across_nodes(node_rank):
@@ -78,12 +60,7 @@ def with_every_key():
 @pytest.fixture(scope="module")
 def parser_says(vllm_command):
     commands = [command(), across_nodes(0), across_nodes(1), with_every_key(), command(replica(runner="pooling"))]
-    python = Path(vllm_command).with_name("python")
-    words = json.dumps([each.argv[1:] for each in commands])
-    env = {**os.environ, "VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run([python, "-c", PARSE, words], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return parsed_by(vllm_command, [each.argv[1:] for each in commands])
 
 
 def test_vllm_reads_the_plan_from_the_commands(parser_says):

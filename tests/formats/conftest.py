@@ -7,5 +7,5 @@ def offline(monkeypatch, tmp_path):
     """The example models, no hub, no installed vLLM, and a folder of the test's own to write files in."""
     monkeypatch.setenv("MOORAGE_MODEL_PATH", str(EXAMPLE_MODELS))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("moorage.app.checking.installed_engines", lambda config: {})
+    monkeypatch.setattr("moorage.engines.vllm.detection.detect", lambda program: None)
     monkeypatch.chdir(tmp_path)

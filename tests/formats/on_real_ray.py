@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-from moorage.runtime.on_ray.local_cluster import local_cluster
+from moorage.server.hosts.on_ray.local_cluster import local_cluster
 
 DEADLINE_SECONDS = 30
 PATIENCE_SECONDS = 0.3
@@ -51,7 +51,7 @@ def main():
     with local_cluster(job["nodes"]) as address:
         import ray
 
-        from moorage.runtime.on_ray.members import NAME_LABEL
+        from moorage.server.hosts.on_ray.members import NAME_LABEL
 
         ray.init(address, log_to_driver=False)
         node_ids = {node["Labels"][NAME_LABEL]: node["NodeID"] for node in ray.nodes()}

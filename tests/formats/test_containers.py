@@ -85,7 +85,8 @@ def test_the_release_comes_from_the_images_tag(image, release):
 
 def test_the_flag_overrides_the_tag():
     script = f"docker run --gpus all vllm/vllm-openai:v0.6.3 --model {TINY}"
-    assert (faults(script, "T4"), faults(script, "T4", release="0.9.2")) == ({"dtype-unsupported"}, set())
+    assert faults(script, "T4") == {"dtype-unsupported", "model-unsupported"}
+    assert faults(script, "T4", release="0.9.2") == set()
 
 
 def test_two_containers_that_ask_for_one_card_get_the_same():

@@ -28,28 +28,39 @@ YARN = json.dumps({"rope_type": "yarn", "factor": 4, "original_max_position_embe
         (f"{SMALL} --kv-cache-memory-bytes 4G", "H100", None, {"kv-cache-too-small"}),
         (f"{SMALL} --kv-cache-memory-bytes 70G", "H100", None, {"kv-cache-too-small"}),
         (f"{SMALL} --kv-cache-memory-bytes 17G --gpu-memory-utilization 0.1", "H100", None, set()),
-        (f"{SMALL} --gpu-memory-utilization 1", "H100", None, {"gpu-overcommitted"}),
+        (f"{SMALL} --gpu-memory-utilization 1", "H100", "0.33.0", {"gpu-overcommitted"}),
+        (f"{SMALL} --gpu-memory-utilization 1", "H100", "0.34.0", set()),
+        (
+            f"{SMALL} --gpu-memory-utilization 1 --no-enable-extensible-kv-cache",
+            "H100",
+            "0.34.0",
+            {"gpu-overcommitted"},
+        ),
+        (f"{TINY} --gpu-memory-utilization 0.99", "RTX 5090", "0.33.0", {"gpu-overcommitted"}),
+        (f"{TINY} --gpu-memory-utilization 0.98", "RTX 5090", "0.33.0", set()),
         (f"{SMALL} -tp 3", "4 x H100", None, {"heads-not-divisible"}),
         (f"{SMALL} -pp 3", "4 x H100", None, set()),
         (f"{SMALL} -tp 2 -dp 2", "3 x H100", None, {"too-few-gpus"}),
         (f"{SMALL} -tp 2 -dp 2", "4 x H100", None, set()),
         (f"{SMALL} --max-model-len 4096", "V100-32GB", "0.6.3", {"dtype-unsupported"}),
         (f"{SMALL} --max-model-len 4096", "V100-32GB", "0.9.2", set()),
-        (f"{SMALL} --max-model-len 8192 --max-num-batched-tokens 512", "H100", "0.6.3", {"invalid-input"}),
+        (f"{SMALL} --max-model-len 8192 --max-num-batched-tokens 512", "H100", "0.6.3", {"batch-too-small"}),
         (f"{SMALL} --max-model-len 8192 --max-num-batched-tokens 512 --enable-chunked-prefill", "H100", "0.6.3", set()),
         (f"{SMALL} --enable-chunked-prefill=False", "A100-40GB", "0.6.3", {"kv-cache-too-small"}),
         (SMALL, "A100-40GB", "0.6.3", set()),
-        (f"{AWQ} --dtype half --max-model-len 512", "V100-32GB", None, {"quantization-unsupported"}),
+        (f"{AWQ} --dtype half --max-model-len 512", "V100-32GB", "0.19.1", {"quantization-unsupported"}),
         (f"{TINY} --max-model-len 131072", "H100", None, {"context-beyond-model"}),
         (f"{TINY} --max-model-len 131072 --rope-scaling '{YARN}'", "H100", "0.8.5", set()),
         (TINY, BUSY, None, {"gpu-overcommitted"}),
+        (TINY, BUSY, "0.34.0", set()),
+        (SMALL, {"gpus": [{"card": "H100", "used": "60GiB"}]}, "0.34.0", {"gpu-overcommitted"}),
         (f"{TINY} --gpu-memory-utilization 0.5", BUSY, None, set()),
         (TINY, BUSY, "0.8.5", set()),
         (f"{TINY} --gpu-memory-utilization 0.3", BUSY, "0.8.5", {"kv-cache-too-small"}),
-        (f"{TINY} --gpu-memory-utilization 0.3", BUSY, "0.7.3", set()),
-        (f"{TINY} -tp 2", {"gpus": "2 x L4", "memory": "10GiB"}, "0.6.3", {"host-memory-too-small"}),
+        (f"{AWQ} --gpu-memory-utilization 0.3 --max-model-len 2048", BUSY, "0.7.3", set()),
+        (f"{AWQ} -tp 2", {"gpus": "2 x L4", "memory": "10GiB"}, "0.6.3", {"host-memory-too-small"}),
         (TINY, {"gpus": []}, None, {"too-few-gpus"}),
-        (f"{TINY} --device cpu", {"gpus": []}, None, set()),
+        (f"{TINY} --device cpu", {"gpus": []}, "0.9.2", set()),
     ],
 )
 def test_a_server_is_judged_as_its_release_would_run_it(command, node, release, expected):
@@ -58,7 +69,7 @@ def test_a_server_is_judged_as_its_release_would_run_it(command, node, release, 
 
 @pytest.mark.parametrize("length", [8192, 40000, 48000, 52000, 131072])
 def test_the_verdict_on_memory_is_the_estimates(length):
-    found = checked(f"vllm serve {SMALL} --max-model-len {length}", "RTX 4090")
+    found = checked(f"vllm serve {SMALL} --max-model-len {length}", "RTX 4090", release="0.35.0")
     assert found.verdict == estimate(SMALL, "RTX 4090", max_model_len=length, engine_version="0.35.0").verdict
 
 
@@ -93,6 +104,8 @@ def two_servers(first, second, between="&", port=8001, env=""):
 def test_servers_on_one_card_add_up(nodes):
     assert faults(two_servers(0.6, 0.6), *nodes) == {"gpu-overcommitted"}
     assert faults(two_servers(0.6, 0.6, between=""), *nodes) == {"gpu-overcommitted"}
+    assert faults(two_servers(0.6, 0.6), *nodes, release="0.34.0") == {"gpu-overcommitted?"}
+    assert faults(two_servers(1, 0.3), *nodes, release="0.34.0") == {"gpu-overcommitted"}
     assert faults(two_servers(0.6, 0.3), *nodes) == set()
     assert faults(two_servers(0.6, 0.6, env="CUDA_VISIBLE_DEVICES=1"), *nodes) == set()
 
@@ -117,7 +130,7 @@ def test_some_releases_count_the_neighbours_in_a_share():
         ("", "--nnodes 2 --node-rank 1 --headless", None, set()),
         ("", "--nnodes 4", None, {"too-few-gpus"}),
         ("", "--nnodes 3", None, {"invalid-input"}),
-        ("", "--nnodes 2", "0.10.2", {"engine-lacks-feature"}),
+        ("", "--nnodes 2", "0.10.2", {"engine-lacks-feature", "flag-unknown"}),
         ("CUDA_VISIBLE_DEVICES=0", "--nnodes 2", None, {"too-few-gpus"}),
     ],
 )
@@ -186,3 +199,17 @@ def test_a_config_file_alone_is_a_deployment():
 def test_a_bad_value_is_refused_under_its_flag(flags):
     finding = refusal(f"vllm serve {SMALL} \\\n  {flags}")
     assert (finding.message.startswith("--"), finding.location.line) == (True, 2)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "expected"),
+    [
+        ("RTX 4090, RTX 3090", "-q fp8", {"gpu-unsupported"}),
+        ("RTX 3090, RTX 4090", "-q fp8", set()),
+        ("RTX 4090, RTX 3090", "", set()),
+        ("RTX 3090, T4", "--dtype half", {"gpu-unsupported"}),
+        ("H100, A100-80GB", "", {"gpu-unsupported?"}),
+    ],
+)
+def test_kernels_are_chosen_for_the_first_visible_gpu(gpus, flags, expected):
+    assert faults(f"vllm serve {TINY} -pp 2 {flags}", gpus) == expected

@@ -57,7 +57,8 @@ def test_a_command_keeps_its_names_sizes_and_other_options():
             "dtype": "float16",
             "gpu_memory_utilization": 0.8,
             "adapters": {"sql": "org/sql"},
-            "engine_args": {"enable_prefix_caching": False, "seed": 7, "tool_call_parser": "llama3_json"},
+            "tool_call_parser": "llama3_json",
+            "engine_args": {"enable_prefix_caching": False, "seed": 7},
             "env": {"NCCL_DEBUG": "INFO"},
         }
     }
@@ -248,3 +249,28 @@ def test_a_second_system_message_is_refused_as_ray_llm_refused_it():
 def test_a_format_that_ray_llm_could_not_fill_is_refused(user):
     with pytest.raises(InputError, match="user: "):
         template_of(PLAIN | {"user": user})
+
+
+def test_leading_zeros_are_kept_in_text_and_do_not_spoil_a_number():
+    text = f"model: {TINY}\nrevision: 0123456\nmax-model-len: 04096\nenforce-eager: True\n"
+    [model] = loaded(write(text, "config.yaml")).models.values()
+    assert (model.revision, model.max_model_len, model.enforce_eager) == ("0123456", 4096, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ("--reasoning-parser qwen3", {"reasoning_parser": "qwen3"}),
+        ("--enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
+        (
+            "--enable-auto-tool-choice --tool-call-parser OurOwn",
+            {"engine_args": {"enable_auto_tool_choice": True, "tool_call_parser": "OurOwn"}},
+        ),
+        (
+            "--no-enable-auto-tool-choice --tool-call-parser hermes",
+            {"engine_args": {"enable_auto_tool_choice": False, "tool_call_parser": "hermes"}},
+        ),
+    ],
+)
+def test_parsers_become_keys_where_those_mean_the_same(flags, keys):
+    assert imported_models(f"vllm serve {TINY} {flags}") == {TINY: {"model": TINY, **keys}}

@@ -12,7 +12,9 @@ from moorage.spec.cluster_file import load_cluster
 INCIDENTS, MODELS = os.environ.get("MOORAGE_TEST_INCIDENTS"), os.environ.get("MOORAGE_TEST_MODELS")
 VERDICTS = {"fails": {"fails"}, "flagged": {"fails", "at-risk"}, "starts": {"runs", "at-risk"}, "runs": {"runs"}}
 FOLDERS = (
-    sorted(path.parent for path in Path(INCIDENTS).absolute().glob("*/expected.json")) if INCIDENTS else [Path("none")]
+    sorted(path.parent for each in INCIDENTS.split(":") for path in Path(each).absolute().glob("*/expected.json"))
+    if INCIDENTS
+    else [Path("none")]
 )
 
 

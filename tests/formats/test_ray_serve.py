@@ -143,7 +143,8 @@ def test_an_application_whose_model_is_in_its_code_still_has_its_requests_judged
     ],
 )
 def test_ray_llm_gives_each_worker_a_bundle(file, release, expected):
-    assert faults(file, {"count": 2, "gpus": "2 x A100-80GB", "resources": {}}, release=release) == expected
+    found = faults(file, {"count": 2, "gpus": "2 x A100-80GB", "resources": {}}, release=release)
+    assert found - {"model-unsupported"} == expected  # The small model is younger than these releases.
 
 
 def test_fixes_are_in_ray_llms_words():

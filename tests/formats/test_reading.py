@@ -131,3 +131,12 @@ def test_files_that_a_script_uses_are_not_more_servers(config):
 def test_a_flag_and_its_value_in_one_word_are_pointed_out_without_the_value():
     [finding] = checked(workload(pod([TINY, "--api-key s3cret"]))).findings
     assert ("--flag=value" in finding.fixes[0].summary, "s3cret" in repr(finding)) == (True, False)
+
+
+@pytest.mark.parametrize("command", [checked, imported])
+@pytest.mark.parametrize("arguments", ["*long, " * 15_000, "$LONG " * 15_000], ids=["aliases", "variables"])
+def test_text_that_expands_past_the_limit_is_refused(command, arguments, monkeypatch):
+    monkeypatch.setenv("LONG", "x" * 100_000)
+    text = f"x-long: &long {'x' * 400_000}\nservices:\n  a:\n    image: {IMAGE}\n    command: [{arguments}]\n"
+    with pytest.raises(InputError, match="limit of 16,000,000 characters"):
+        command(write(text, "compose.yaml"))

@@ -2,17 +2,19 @@
 
 import asyncio
 import json
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 
 import aiohttp
 from gateway.toy import Toy
 
-from moorage.gateway.access import load_access
-from moorage.gateway.server import Gateway, listen
-from moorage.runtime.journal import Journal
-from moorage.runtime.routes import Routes
-from moorage.spec.config_file import load_config
-from moorage.spec.findings import Report
+from moorage.gateway.admit.access import load_access
+from moorage.gateway.admit.listener import listen
+from moorage.gateway.gateway import Gateway
+from moorage.server.admin.handlers import Admin
+from moorage.server.event_log import EventLog
+from moorage.spec.change import Outcome
+from moorage.spec.routes import Activity, Load, Route, RouteTable
 from moorage.spec.status import ModelStatus, Status
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -59,35 +61,43 @@ class Answer:
         }
 
 
+class StandInOperator:
+    """It says what the test tells it to."""
+
+    def __init__(self):
+        self.reported = None
+        self.metrics, self.totals = {}, {}
+        self.applied = []
+        self.apply_gate = asyncio.Event()
+        self.outcome_of = lambda request: Outcome(())
+
+    def status(self, loads):
+        load = loads.get("chat", Load())
+        return self.reported or Status((), (ModelStatus("chat", 1, 1, load.ongoing, load.queued),), ())
+
+    def engine_metrics(self):
+        return self.metrics
+
+    def tokens(self):
+        return self.totals
+
+    async def apply(self, request):
+        self.applied.append(request)
+        if not request.get("dry_run"):
+            await self.apply_gate.wait()
+        return self.outcome_of(request)
+
+
 class Rig:
     def __init__(self, runner, folder):
         self.runner, self.folder = runner, folder
-        self.routes, self.journal = Routes(), Journal()
-        self.toys, self.applied = [], []
-        self.wakes = 0
+        self.operator, self.event_log = StandInOperator(), EventLog()
+        self.toys, self.reports = [], []
         self.gateway = None
-        self.reported = None
-        self.apply_gate = asyncio.Event()
 
-    def status(self):
-        models = tuple(
-            ModelStatus(name, 1, len(route.endpoints), route.ongoing, route.queued)
-            for name, route in self.routes.models.items()
-        )
-        return self.reported or Status((), models, ())
-
-    async def apply(self, request):
-        await self.apply_gate.wait()
-        self.applied.append(request)
-        return Report(())
-
-    def wake(self):
-        self.wakes += 1
-
-    async def start(self, replicas=1, *, keys=None, others=None, access_log=None, unauthenticated=False, **settings):
-        """Serves the model `chat`, and returns its engines."""
-        self.configure({"chat": {"model": "org/chat", **settings}, **(others or {})})
-        self.route = self.routes.models["chat"]
+    async def start(self, replicas=1, *, keys=None, others=(), access_log=None, unauthenticated=False, **settings):
+        """Serves the model `chat`, whose route has these settings, and returns its engines."""
+        self.table = RouteTable(1, {route.name: route for route in (Route("chat", **settings), *others)})
         self.key_file = None if keys is None else self.folder / "keys.yaml"
         if self.key_file:
             self.key_file.write_text(json.dumps({"keys": keys}))
@@ -96,31 +106,55 @@ class Rig:
         sock = listen("127.0.0.1", 0)
         self.port = sock.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
-        gateway = Gateway(self.routes, self.journal, self, access, access_log=access_log)
-        await gateway.start(sock)
+        record = self.event_log.record
+        gateway = Gateway("only", self.table, access, report=self.reports.append, record=record, access_log=access_log)
+        self.admin = Admin(gateway, self.operator, self.event_log)
+        await gateway.start(sock, self.admin.handlers)
+        await self.admin.start()
         self.gateway = gateway
         self.session = aiohttp.ClientSession(self.url, connector=aiohttp.TCPConnector(limit=0))
         return [await self.add_replica() for _ in range(replicas)]
 
-    def configure(self, models):
-        self.routes.configure(load_config({"models": models}))
-        self.routes.announce()
+    def publish(self, *routes, without=(), **changes):
+        """The next table, in which these routes are new or changed."""
+        kept = {name: route for name, route in self.table.routes.items() if name not in without}
+        by_name = kept | {route.name: route for route in routes}
+        self.table = replace(self.table, version=self.table.version + 1, routes=by_name, **changes)
+        self.gateway.take(self.table)
+
+    def route(self, model="chat", **changes):
+        return replace(self.table.routes[model], **changes)
+
+    def reroute(self, model="chat", **changes):
+        self.publish(self.route(model, **changes))
+
+    def load(self, model="chat"):
+        return self.gateway.loads().get(model, Load())
+
+    def activity(self, toy):
+        """As last reported."""
+        reported = (report.endpoints.get(toy.endpoint.id) for report in reversed(self.reports))
+        return next(filter(None, reported), Activity())
 
     async def toy(self, model="chat", **options):
         self.toys.append(await Toy(f"{model}/{len(self.toys)}", model, **options).start())
         return self.toys[-1]
 
     async def add_replica(self, model="chat", **options):
-        toy, route = await self.toy(model, **options), self.routes.models[model]
-        route.endpoints = [*route.endpoints, toy.endpoint]
-        self.routes.announce()
+        toy = await self.toy(model, **options)
+        self.reroute(model, endpoints=(*self.route(model).endpoints, toy.endpoint))
         return toy
 
-    def lose(self, toy, *, coming_back=True):
-        toy.endpoint.lost = True
-        self.route.endpoints = [endpoint for endpoint in self.route.endpoints if endpoint is not toy.endpoint]
-        self.route.worth_waiting, self.route.why_unavailable = coming_back, "its engine died"
-        self.routes.announce()
+    def lose(self, toy, *, coming_back=True, crashed=True):
+        route = self._without(toy, worth_waiting=coming_back, why_unavailable="its engine died")
+        ids = frozenset([toy.endpoint.id])
+        self.publish(route, draining=self.table.draining - ids, crashed=ids if crashed else frozenset())
+
+    def drain(self, toy):
+        self.publish(self._without(toy), draining=self.table.draining | {toy.endpoint.id})
+
+    def _without(self, toy, **changes):
+        return self.route(endpoints=tuple(each for each in self.route().endpoints if each != toy.endpoint), **changes)
 
     def next_faults(self, *faults):
         """They befall the next requests, whichever replica takes them."""
@@ -146,12 +180,22 @@ class Rig:
     async def close(self):
         if self.gateway:
             await self.session.close()
+            await self.admin.close()
             await self.gateway.close()
         for toy in self.toys:
             await toy.kill()
         # Whatever a test did, the counts that the controller relies on are back at zero.
-        assert [toy.endpoint.ongoing for toy in self.toys] == [0] * len(self.toys)
-        assert all((route.ongoing, route.queued) == (0, 0) for route in self.routes.models.values())
+        assert not self.gateway or (self.gateway.loads(), self.gateway.open_requests()) == ({}, {})
+
+
+def url_route(name, toy, *, key=None, served_name=None, **settings):
+    endpoint = replace(toy.endpoint, name=name, key=key, served_name=served_name or name)
+    return Route(name, (endpoint,), is_external=True, **settings)
+
+
+async def in_a_process(*words, **options):
+    script = "from moorage.cli.main import main; raise SystemExit(main())"
+    return await asyncio.create_subprocess_exec(sys.executable, "-c", script, *words, **options)
 
 
 async def until(condition, seconds=10):

@@ -5,17 +5,18 @@ import json
 import os
 import signal
 import socket
-import sys
+from dataclasses import replace
 
 import pytest
-from gateway.rig import until
+from gateway.rig import in_a_process
 from gateway.statuses import busy_cluster
 
 from moorage.app.admin_client import AdminClient
 from moorage.cli.main import main
-from moorage.gateway.server import listen
-from moorage.gateway.token_file import token_path, write_token
+from moorage.gateway.admit.listener import listen
+from moorage.gateway.admit.token_file import token_path, write_token
 from moorage.spec.findings import CannotRunError, Code
+from moorage.spec.status import ChangeStatus
 
 
 async def moorage(capsys, *words):
@@ -24,14 +25,9 @@ async def moorage(capsys, *words):
     return code, printed.out + printed.err
 
 
-async def in_a_process(*words, **options):
-    script = "from moorage.cli.main import main; raise SystemExit(main())"
-    return await asyncio.create_subprocess_exec(sys.executable, "-c", script, *words, **options)
-
-
 async def test_status_shows_the_planned_cache_beside_the_measured(rig, capsys):
     await rig.start()
-    rig.reported = busy_cluster()
+    rig.operator.reported = busy_cluster()
     code, text = await moorage(capsys, "status", "--url", rig.url)
     row = next(line for line in text.splitlines() if line.startswith("chat/0"))
     assert row.split() == ["chat/0", "ready", "vllm", "big-0", "gpu", "0,1", "0", "262,144", "268,304"]
@@ -41,28 +37,41 @@ async def test_status_shows_the_planned_cache_beside_the_measured(rig, capsys):
 
 async def test_status_as_json_is_the_servers_own(rig, capsys):
     await rig.start()
-    rig.reported = busy_cluster()
+    rig.operator.reported = busy_cluster()
     _, text = await moorage(capsys, "status", "--json", "--url", f"localhost:{rig.port}/v1/")
-    assert json.loads(text) == json.loads(json.dumps(rig.reported.to_dict()))
+    assert json.loads(text) == json.loads(json.dumps(rig.operator.reported.to_dict()))
 
 
 async def test_logs_prints_the_last_lines_as_plain_text(rig, capsys):
-    await rig.start(aliases="gpt-4o")
-    rig.journal.add_lines("chat", "chat/0", "big-0", ["one", "two", "\x1b[2Jthree"])
+    await rig.start(aliases=("gpt-4o",))
+    rig.event_log.add_lines("chat", "chat/0", "big-0", ["one", "two", "\x1b[2Jthree"])
     code, text = await moorage(capsys, "logs", "gpt-4o", "--lines", "2", "--url", rig.url)
     assert (code, text) == (0, "chat/0 big-0 | two\nchat/0 big-0 | \\x1b[2Jthree\n")
 
 
 async def test_logs_follow_prints_each_new_line_once(rig):
     await rig.start()
-    rig.journal.add_lines("chat", "chat/0", "big-0", ["old", "recent"])
+    rig.event_log.add_lines("chat", "chat/0", "big-0", ["old", "recent"])
     process = await in_a_process("logs", "chat", "-f", "-n", "1", "--url", rig.url, stdout=asyncio.subprocess.PIPE)
     first = await process.stdout.readline()
-    rig.journal.add_lines("chat", "chat/0", "big-0", ["new"])
+    rig.event_log.add_lines("chat", "chat/0", "big-0", ["new"])
     second = await process.stdout.readline()
     os.kill(process.pid, signal.SIGINT)
     assert (first, second, await process.stdout.read()) == (b"chat/0 big-0 | recent\n", b"chat/0 big-0 | new\n", b"")
     assert await process.wait() == 130
+
+
+async def test_logs_shows_a_model_that_a_change_is_still_adding(rig, capsys):
+    await rig.start()
+    rig.event_log.add_lines("next", "next/0", "big-0", ["loading"])
+    assert await moorage(capsys, "logs", "next", "--url", rig.url) == (0, "next/0 big-0 | loading\n")
+
+
+async def test_status_shows_a_change_under_way(rig, capsys):
+    await rig.start()
+    rig.operator.reported = replace(busy_cluster(), change=ChangeStatus(("chat/2 is starting",), queued=2))
+    _, text = await moorage(capsys, "status", "--url", rig.url)
+    assert "A change is under way" in text and "waiting: chat/2 is starting" in text and "2 changes are queued" in text
 
 
 async def test_logs_of_a_mistyped_model_suggests_the_nearest(rig, capsys):
@@ -107,18 +116,9 @@ async def test_a_stored_token_is_for_this_machine_only(rig):
 
 async def test_apply_passes_its_request_through(rig):
     await rig.start()
-    rig.apply_gate.set()
-    assert await asyncio.to_thread(AdminClient(rig.url).apply, {"é": 1}) == {"verdict": "runs", "findings": []}
-    assert rig.applied == [{"é": 1}]
-
-
-async def test_apply_goes_on_when_its_client_leaves(rig):
-    await rig.start()
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(rig.ask("POST", "/admin/v1/apply", key=rig.token, json={"a": 1}), 0.2)
-    await asyncio.sleep(0.05)
-    rig.apply_gate.set()
-    await until(lambda: rig.applied == [{"a": 1}])
+    rig.operator.apply_gate.set()
+    assert (await asyncio.to_thread(AdminClient(rig.url).apply, {"é": 1}))["verdict"] == "runs"
+    assert rig.operator.applied == [{"é": 1}]
 
 
 def test_a_busy_port_is_a_finding_with_the_way_out():

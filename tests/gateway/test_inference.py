@@ -3,16 +3,17 @@ import codecs
 
 import openai
 import pytest
-from gateway.rig import CHAT, HELLO, until
+from gateway.rig import CHAT, HELLO, until, url_route
 from gateway.toy import TEXT
 
-from moorage.gateway.bodies import with_defaults
+from moorage.gateway.admit.bodies import with_defaults
 from moorage.gateway.paths import INFERENCE_PATHS
+from moorage.spec.routes import Activity
 
 
 async def test_the_openai_client_chats_streams_and_lists_models(rig):
-    await rig.start(aliases="gpt-4o")
-    rig.route.max_model_len = 2048
+    await rig.start(aliases=("gpt-4o",))
+    rig.reroute(max_model_len=2048)
     async with openai.AsyncOpenAI(base_url=f"{rig.url}/v1", api_key="unused") as client:
         whole = await client.chat.completions.create(model="chat", messages=HELLO)
         stream = await client.chat.completions.create(model="chat", messages=HELLO, stream=True)
@@ -31,7 +32,7 @@ async def test_a_body_that_needs_no_change_reaches_the_engine_byte_for_byte(rig)
 
 
 async def test_an_alias_is_rewritten_and_an_adapter_is_not(rig):
-    [toy] = await rig.start(aliases=["gpt-4o"], adapters={"sql": "org/sql-lora"})
+    [toy] = await rig.start(aliases=("gpt-4o",), adapters=("sql",))
     await rig.chat(model="gpt-4o")
     await rig.chat(model="sql")
     assert [body["model"] for body in toy.bodies] == ["chat", "sql"]
@@ -39,7 +40,7 @@ async def test_an_alias_is_rewritten_and_an_adapter_is_not(rig):
 
 async def test_a_url_model_gets_its_own_name_and_key(rig):
     toy = await rig.toy()
-    await rig.start(0, others={"legacy": {"url": toy.endpoint.url, "model": "org/old", "api_key": "theirs"}})
+    await rig.start(0, others=[url_route("legacy", toy, served_name="org/old", key="theirs")])
     assert (await rig.chat(model="legacy", key="mine")).status == 200
     [(_, headers, body)] = toy.requests
     assert (body["model"], headers["Authorization"]) == ("org/old", "Bearer theirs")
@@ -125,17 +126,17 @@ async def test_a_client_that_leaves_closes_its_request_to_the_engine(rig, stream
         toy.gate.clear()
     request = rig.in_background(stream=stream)
     await until(lambda: toy.open)
-    assert (toy.endpoint.ongoing, rig.route.ongoing) == (1, 1)
+    assert (rig.gateway.open_requests(), rig.load().ongoing) == ({toy.endpoint.id: 1}, 1)
     request.cancel()
-    await until(lambda: not toy.open and not rig.route.ongoing)
-    assert toy.endpoint.answered == 0
+    await until(lambda: not toy.open and not rig.load().ongoing)
+    await until(lambda: toy.endpoint.id in rig.reports[-1].endpoints and not rig.activity(toy).ongoing)
+    assert rig.activity(toy) == Activity(ongoing=0, answered=0, failed_in_a_row=0)
 
 
 async def test_each_answer_is_counted_and_marks_the_model_as_used(rig):
     [toy] = await rig.start()
     await asyncio.gather(rig.chat(), rig.chat(stream=True))
-    await until(lambda: toy.endpoint.answered == 2)
-    assert rig.route.last_used > 0
+    await until(lambda: rig.activity(toy).answered == 2)
 
 
 async def test_every_answer_has_a_request_id(rig):

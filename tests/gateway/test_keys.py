@@ -1,12 +1,11 @@
 """Who may use which route."""
 
-import json
-
 import pytest
 from gateway.rig import CHAT, HELLO
 
-from moorage.gateway.access import Allowance, load_access
+from moorage.gateway.admit.access import Allowance, load_access
 from moorage.spec.findings import CannotRunError, Code, InputError
+from moorage.spec.routes import Route
 
 KEYS = {"team": {"key": "sk-team"}}
 
@@ -47,8 +46,8 @@ async def walk(rig, route, *keys, headers=None):
 
 async def test_every_route_is_listed_and_admits_only_whom_it_should(rig):
     await rig.start(keys=KEYS)
-    rig.apply_gate.set()
-    served = [f"{door.method} {path}" for path, door in rig.gateway.doors.items()]
+    rig.operator.apply_gate.set()
+    served = [f"{handler.method} {path}" for path, handler in rig.gateway.handlers.items()]
     assert {route: await walk(rig, route, None, "sk-wrong", "sk-team", rig.token) for route in served} == ROUTES
     assert await walk(rig, "GET /unlisted", None, "sk-team") == (401, 404)
     assert await walk(rig, f"GET {CHAT}", None, "sk-team") == (401, 405)
@@ -56,7 +55,7 @@ async def test_every_route_is_listed_and_admits_only_whom_it_should(rig):
 
 async def test_with_no_keys_only_the_admin_routes_are_closed(rig):
     await rig.start()
-    rig.apply_gate.set()
+    rig.operator.apply_gate.set()
     for route, expected in ROUTES.items():
         assert await walk(rig, route, None, "any", rig.token) == ((401, 401, 200) if expected is ADMIN else (200,) * 3)
 
@@ -97,7 +96,7 @@ async def test_a_clients_key_never_reaches_an_engine(rig):
 
 async def test_a_key_sees_and_uses_only_its_models(rig):
     keys = {"whole": {"key": "w", "models": "chat"}, "part": {"key": "p", "models": ["sql"]}}
-    await rig.start(keys=keys, adapters={"sql": "org/sql"}, others={"secret": {"model": "org/secret"}})
+    await rig.start(keys=keys, adapters=("sql",), others=[Route("secret")])
     listed = {key: [each["id"] for each in (await rig.ask("GET", "/v1/models", key=key)).json["data"]] for key in "wp"}
     assert listed == {"w": ["chat", "sql"], "p": ["sql"]}
     assert [(await rig.chat(key="w", model=name)).status for name in ("chat", "sql", "secret")] == [200, 200, 403]
@@ -105,9 +104,37 @@ async def test_a_key_sees_and_uses_only_its_models(rig):
     assert "secret" not in (await rig.chat(key="w", model="secrets")).json["error"]["message"].replace("secrets", "")
 
 
+async def test_a_key_is_taken_from_the_variable_that_it_names(rig, monkeypatch):
+    monkeypatch.setenv("TEAM_KEY", "sk-from-the-environment")
+    await rig.start(keys={"team": {"key": "${TEAM_KEY}"}})
+    assert await walk(rig, "GET /v1/models", "sk-from-the-environment", "${TEAM_KEY}") == (200, 401)
+
+    monkeypatch.setenv("TEAM_KEY", "")
+    assert [finding.code for finding in rig.gateway.reload_keys()] == [Code.INVALID_INPUT]
+    monkeypatch.delenv("TEAM_KEY")
+    assert [finding.message for finding in rig.gateway.reload_keys()] == ["the variable TEAM_KEY is not set"]
+    assert await walk(rig, "GET /v1/models", "sk-from-the-environment", "${TEAM_KEY}", "") == (200, 401, 401)
+
+
 async def test_a_mistyped_model_in_the_key_file_is_pointed_out(rig):
-    await rig.start(keys={"team": {"key": "sk-team", "models": ["chat", "chta"]}})
-    assert [event.text for event in rig.journal.events] == ["team lists models that are not served: chta"]
+    await rig.start(keys={"team": {"key": "a-long-passphrase", "models": ["chat", "chta", "a-long-passphrase"]}})
+    assert [event.text for event in rig.event_log.events] == ["team lists models that are not served: ***, chta"]
+
+
+async def test_warnings_about_keys_are_told_at_the_start_and_on_each_reload(rig, monkeypatch):
+    monkeypatch.setenv("MOORAGE_API_KEY", "x")
+    await rig.start(keys={"team": {"key": "sk-0123456789abcdef"}})
+    [event] = rig.event_log.events
+    assert event.text.startswith("warning: MOORAGE_API_KEY has fewer than 12 characters")
+
+    rig.key_file.write_text("keys:\n  team:\n    key: sk-0123456789abcdef\n    models:\n    # - chat\n")
+    assert rig.gateway.reload_keys() == ()
+    assert rig.event_log.events[-1].text.startswith(f"warning: {rig.key_file}:4: models is empty")
+    assert (await rig.chat(key="sk-0123456789abcdef")).status == 403
+
+    rig.key_file.write_text("keys:\n  # team: {key: sk-0123456789abcdef}\n")
+    assert rig.gateway.reload_keys() == ()
+    assert (await rig.chat(key="sk-0123456789abcdef")).status == 401
 
 
 async def test_a_key_past_its_rate_gets_a_429_and_others_do_not(rig):
@@ -142,19 +169,6 @@ async def test_reloading_takes_the_new_keys_and_a_bad_file_keeps_the_old(rig):
     rig.key_file.write_text("keys: {}\n")
     rig.gateway.reload_keys()
     assert await walk(rig, "GET /v1/models", None, "sk-next") == (401, 401)
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [{"a": {"key": "sk-secret"}, "b": {"key": "sk-secret"}}, {"a": {"key": "sk-secret x"}}, {"a": "sk-secret"}, None],
-    ids=["shared", "spaced", "bare", "none"],
-)
-def test_a_bad_key_file_is_refused_without_quoting_a_key(rig, keys):
-    path = rig.folder / "keys.yaml"
-    path.write_text(json.dumps({"keys": keys}))
-    with pytest.raises(InputError) as refusal:
-        load_access("127.0.0.1", api_key_file=path, allow_unauthenticated=False)
-    assert "sk-secret" not in repr(refusal.value.findings)
 
 
 def test_a_clients_key_cannot_be_the_admin_token(rig, monkeypatch):

@@ -12,7 +12,7 @@ from gateway.rig import CHAT, HELLO, until
 from gateway.toy import Fault
 
 from moorage.gateway import limits
-from moorage.gateway.bodies import parse_object
+from moorage.gateway.admit.bodies import parse_object
 from moorage.gateway.errors import ApiError
 from moorage.spec.units import MIB
 
@@ -128,7 +128,7 @@ async def test_a_body_that_stops_coming_is_a_408_and_delays_nobody(rig, monkeypa
 
 
 async def test_a_client_that_stops_reading_holds_back_only_its_own_stream_and_is_dropped(rig, monkeypatch):
-    monkeypatch.setattr("moorage.gateway.server.SAMPLE_SECONDS", 0.05)
+    monkeypatch.setattr("moorage.gateway.gateway.STALL_CHECK_SECONDS", 0.05)
     [toy] = await rig.start()
     toy.faults = [Fault("flood", 1)]
     body = json.dumps({"model": "chat", "messages": HELLO, "stream": True}).encode()
@@ -141,7 +141,7 @@ async def test_a_client_that_stops_reading_holds_back_only_its_own_stream_and_is
         assert flooded < 32 * MIB  # The sockets' own buffers.
         assert (await rig.chat(stream=True)).summary["done"]
         monkeypatch.setattr(limits, "STALLED_SECONDS", 0.1)
-        await until(lambda: not toy.open and not rig.route.ongoing)
+        await until(lambda: not toy.open and not rig.load().ongoing)
 
 
 async def test_a_malformed_request_is_a_400_that_leaves_no_key_in_the_log(rig, caplog):

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import re
+import threading
 
 import pytest
 from gateway.rig import until
@@ -14,8 +15,8 @@ from rich.console import Console
 from support.serving import ROOT
 
 from moorage.app.admin_client import AdminClient
-from moorage.engines.metrics import EngineMetrics
 from moorage.spec.findings import InputError
+from moorage.spec.measurement import Metrics
 from moorage.spec.units import GIB
 from moorage.views.status_live import live_view
 
@@ -31,7 +32,7 @@ async def scrape(rig):
 
 
 async def test_metrics_count_what_happened(rig):
-    await rig.start(2, aliases="gpt-4o")
+    await rig.start(2, aliases=("gpt-4o",))
     rig.next_faults(Fault("500"), None, Fault("eof", 3), None, Fault("eof", 3))
     await rig.chat(model="gpt-4o")
     await rig.chat(stream=True)
@@ -49,8 +50,8 @@ async def test_metrics_count_what_happened(rig):
 
 async def test_metrics_give_the_plan_beside_what_engines_report(rig):
     [toy] = await rig.start()
-    rig.reported = busy_cluster()
-    toy.endpoint.metrics = EngineMetrics(cache_usage=0.25)
+    rig.operator.reported = busy_cluster()
+    rig.operator.metrics = {toy.endpoint.id: Metrics(cache_usage=0.25)}
     series = await scrape(rig)
     assert series["kv_cache_planned_tokens", "chat", "chat/0"] == 262_144
     assert series["kv_cache_measured_tokens", "chat", "chat/0"] == 268_304
@@ -59,19 +60,52 @@ async def test_metrics_give_the_plan_beside_what_engines_report(rig):
     assert (series["replicas", "coder", "restarting"], series["replica_restarts_total", "coder", "coder/1"]) == (1, 1)
 
 
-async def test_token_totals_outlast_an_engine(rig):
-    [first] = await rig.start()
-    first.endpoint.metrics = EngineMetrics(generation_tokens=100)
-    await scrape(rig)
-    first.endpoint.metrics = EngineMetrics(generation_tokens=120)
-    rig.lose(first)
-    (await rig.add_replica()).endpoint.metrics = EngineMetrics(generation_tokens=5)
-    assert [(await scrape(rig))["generation_tokens_total", "chat"] for _ in range(2)] == [125, 125]
+async def test_token_totals_are_the_operators_whatever_becomes_of_the_routes(rig):
+    [toy] = await rig.start()
+    assert (await scrape(rig))["generation_tokens_total", "chat"] == 0
+    rig.operator.totals = {"chat": Metrics(40, 100), "removed": Metrics(1, 1)}
+    rig.operator.metrics = {toy.endpoint.id: Metrics(40, 100)}
+    for endpoints in ((toy.endpoint,), (), (toy.endpoint,)):
+        rig.reroute(endpoints=endpoints)
+        series = await scrape(rig)
+        assert (series["prompt_tokens_total", "chat"], series["generation_tokens_total", "chat"]) == (40, 100)
+    assert "removed" not in str(series)
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/admin/v1/status", "/admin/v1/overview"])
+async def test_requests_are_answered_while_a_page_about_the_fleet_is_built(rig, path):
+    await rig.start()
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def slow_status(loads):
+        has_begun.set()
+        assert may_end.wait(10)
+        return busy_cluster()
+
+    rig.operator.status = slow_status
+    page = asyncio.create_task(rig.ask("GET", path, key=rig.token))
+    await until(has_begun.is_set)
+    assert (await rig.chat()).status == 200 and not page.done()
+    may_end.set()
+    assert (await page).status == 200
+
+
+async def test_every_page_shows_the_requests_that_are_open_now(rig):
+    [toy] = await rig.start(max_ongoing_requests=1)
+    toy.gate.clear()
+    requests = [rig.in_background() for _ in range(3)]
+    await until(lambda: rig.load().queued == 2)
+    series, overview = await scrape(rig), (await rig.ask("GET", "/admin/v1/overview", key=rig.token)).json
+    assert (series["requests_ongoing", "chat"], series["requests_queued", "chat"]) == (1, 2)
+    assert (overview["models"][0]["ongoing"], overview["models"][0]["queued"]) == (1, 2)
+    assert overview["endpoints"] == {"chat/0": {"ongoing": 1, "cache_usage": None}}
+    toy.gate.set()
+    await asyncio.gather(*requests)
 
 
 async def test_the_dashboard_file_the_alerts_and_the_manual_name_only_real_metrics(rig):
     [toy] = await rig.start()
-    rig.reported, toy.endpoint.metrics = busy_cluster(), EngineMetrics(cache_usage=0.25)
+    rig.operator.reported, rig.operator.metrics = busy_cluster(), {toy.endpoint.id: Metrics(cache_usage=0.25)}
     await rig.chat(model="missing")
     real = {name for name, *_ in await scrape(rig)}
     json.loads((MONITORING / "grafana.json").read_text())
@@ -119,10 +153,10 @@ async def test_an_access_log_that_cannot_be_written_is_a_finding(rig):
 
 
 async def test_the_live_view_shows_traffic_cards_and_events_as_plain_text(rig, monkeypatch):
-    monkeypatch.setattr("moorage.gateway.server.SAMPLE_SECONDS", 0.05)
+    monkeypatch.setattr("moorage.server.admin.handlers.SAMPLE_SECONDS", 0.05)
     [toy] = await rig.start()
-    rig.reported, toy.endpoint.metrics = busy_cluster(), EngineMetrics(cache_usage=0.5)
-    rig.journal.record("coder/1", "[red]killed\x1b[2J")
+    rig.operator.reported, rig.operator.metrics = busy_cluster(), {toy.endpoint.id: Metrics(cache_usage=0.5)}
+    rig.event_log.record("coder/1", "[red]killed\x1b[2J")
     await rig.chat(stream=True)
     await asyncio.sleep(0.12)
     status, overview = await asyncio.to_thread(AdminClient(rig.url).overview)

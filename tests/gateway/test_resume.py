@@ -8,8 +8,8 @@ import pytest
 from gateway.rig import HELLO, until
 from gateway.toy import TEXT, Fault, event, tokens_of
 
-from moorage.gateway.sse import cut_at_failure, split_off_unfinished
-from moorage.gateway.transcript import Transcript
+from moorage.gateway.relay.sse import cut_at_failure, split_off_unfinished
+from moorage.gateway.resume.transcript import Transcript
 
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 BLANK_LINE = tokens_of(TEXT).index("\n")
@@ -97,7 +97,7 @@ async def test_a_stream_on_a_frozen_engine_moves_when_the_engine_is_declared_los
     await until(lambda: frozen.open)
     await asyncio.sleep(0.05)
     rig.lose(frozen)
-    await until(lambda: rig.route.queued == 1 and not frozen.open)
+    await until(lambda: rig.load().queued == 1 and not frozen.open)
     await rig.add_replica()
     assert (await request).text == TEXT
 
@@ -128,6 +128,25 @@ async def test_a_stream_that_cannot_be_continued_ends_with_an_error_event(rig, f
     error = answer.chunks[-1]["error"]
     assert (answer.text, error["code"]) == ("The tide turns", "stream_interrupted") and says in error["message"]
     assert sum(len(toy.requests) for toy in toys) == 1 and b"[DONE]" not in answer.body
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "after", "goes_on"),
+    [
+        ("chat", {}, 3, False),
+        ("chat", {"chat_template_kwargs": {"another_switch": False}}, 3, False),
+        ("chat", {"chat_template_kwargs": {"enable_thinking": False}}, 3, True),
+        ("chat", {}, 0, True),
+        ("complete", {}, 3, True),
+    ],
+)
+async def test_text_after_a_prompt_that_opens_a_thought_is_reasoning(rig, route, fields, after, goes_on):
+    await rig.start(2)
+    rig.reroute(opens_thought=True, thinking_switch="enable_thinking")
+    rig.next_faults(Fault("eof", after))
+    answer = await getattr(rig, route)(stream=True, max_tokens=99, **fields)
+    assert (answer.text == TEXT) == goes_on
+    assert goes_on or "reasoning" in answer.chunks[-1]["error"]["message"]
 
 
 async def test_a_stream_that_cannot_be_continued_is_whole_if_only_done_was_missing(rig):

@@ -4,10 +4,10 @@ import asyncio
 
 import openai
 import pytest
-from gateway.rig import HELLO, until
+from gateway.rig import HELLO, until, url_route
 from gateway.toy import TEXT, Fault
 
-from moorage.gateway.blame import Blame, judge
+from moorage.gateway.resume.blame import Blame, judge
 
 
 def engines_asked(rig):
@@ -33,7 +33,7 @@ async def test_refused_connections_are_never_held_against_a_request(rig):
 
 
 async def test_two_engines_that_die_together_are_one_fault(rig, monkeypatch):
-    monkeypatch.setattr("moorage.gateway.dispatch.SETTLE_SECONDS", 0.3)
+    monkeypatch.setattr("moorage.gateway.route.dispatch.SETTLE_SECONDS", 0.3)
     [first] = await rig.start()
     first.gate.clear()
     request = rig.in_background()
@@ -53,13 +53,13 @@ async def test_a_request_waits_for_the_only_replica_to_come_back(rig):
     request = rig.in_background()
     await asyncio.sleep(0.25)  # The controller is slow to notice.
     rig.lose(toy)
-    await until(lambda: rig.route.queued)
+    await until(lambda: rig.load().queued)
     await rig.add_replica()
     assert (await request).status == 200
 
 
 async def test_an_engine_that_never_takes_a_connection_is_a_503_with_the_reason(rig):
-    [toy] = await rig.start(timeouts={"queue": "200ms"})
+    [toy] = await rig.start(queue_seconds=0.2)
     await toy.kill()
     answer = await rig.chat()
     assert answer.status == 503 and "takes no connection" in answer.json["error"]["message"]
@@ -67,7 +67,7 @@ async def test_an_engine_that_never_takes_a_connection_is_a_503_with_the_reason(
 
 async def test_a_url_model_that_is_down_is_a_502_at_once(rig):
     toy = await rig.toy()
-    await rig.start(0, others={"legacy": {"url": toy.endpoint.url}})
+    await rig.start(0, others=[url_route("legacy", toy)])
     await toy.kill()
     answer = await rig.chat(model="legacy")
     assert (answer.status, answer.code) == (502, "engine_unreachable")
@@ -110,7 +110,7 @@ async def test_a_stream_that_moved_along_with_a_killer_goes_on(rig):
 
 
 async def test_an_engine_that_was_frozen_before_a_request_came_is_not_held_against_it(rig, monkeypatch):
-    monkeypatch.setattr("moorage.gateway.relay.SILENT_SECONDS", 0.05)
+    monkeypatch.setattr("moorage.gateway.relay.relay.SILENT_SECONDS", 0.05)
     toys = await rig.start(2)
     for toy in toys:
         toy.gate.clear()
@@ -124,6 +124,33 @@ async def test_an_engine_that_was_frozen_before_a_request_came_is_not_held_again
     assert [answer.status for answer in await asyncio.gather(*requests)] == [200, 200]
 
 
+async def test_engines_that_were_already_failing_others_are_not_held_against_a_request(rig, monkeypatch):
+    monkeypatch.setattr("moorage.gateway.route.dispatch.SHUN_SECONDS", 0)
+    await rig.start(2)
+    rig.next_faults(*[Fault("500")] * 4)
+    assert [(await rig.chat()).status for _ in range(2)] == [500, 200]
+
+
+async def test_a_broken_connection_and_an_error_status_are_not_the_same_fault(rig):
+    await rig.start(3)
+    rig.next_faults(Fault("reset"), Fault("500"))
+    assert (await rig.chat()).status == 200
+
+
+async def test_an_engine_that_hangs_and_one_that_dies_are_not_the_same_fault(rig):
+    [first] = await rig.start()
+    first.gate.clear()
+    request = rig.in_background()
+    await until(lambda: first.open)
+    second = await rig.add_replica()
+    second.gate.clear()
+    rig.lose(first, crashed=True)
+    await until(lambda: second.open)
+    await rig.add_replica()
+    await second.kill()
+    assert (await request).status == 200
+
+
 @pytest.mark.parametrize(("excused", "status"), [(True, 200), (False, 502)])
 async def test_two_engines_lost_with_their_node_are_not_held_against_a_request(rig, excused, status):
     [toy] = await rig.start()
@@ -134,8 +161,7 @@ async def test_two_engines_lost_with_their_node_are_not_held_against_a_request(r
         successor = await rig.add_replica()
         if not is_last:
             successor.gate.clear()
-        toy.endpoint.excused = excused
-        rig.lose(toy)
+        rig.lose(toy, crashed=not excused)
         toy = successor
     assert (await request).status == status
 

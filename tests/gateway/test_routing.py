@@ -2,9 +2,10 @@ import asyncio
 
 from gateway.rig import until
 
-from moorage.gateway import routing
-from moorage.gateway.routing import Affinity, Prefix
-from moorage.runtime.routes import Endpoint
+from moorage.gateway.route import balancing
+from moorage.gateway.route.balancing import Affinity, Prefix
+from moorage.gateway.route.pools import Upstream
+from moorage.spec.routes import Endpoint
 
 HANDBOOK = {"role": "system", "content": "The rules of the harbour. " * 100}
 
@@ -64,9 +65,9 @@ async def test_odd_prompts_are_routed_like_any_other(rig):
 
 
 def test_old_prefixes_are_forgotten(monkeypatch):
-    monkeypatch.setattr(routing, "REMEMBERED_MARKS", 20)
-    affinity, endpoint = Affinity(), Endpoint("chat/0", "", None, "chat")
+    monkeypatch.setattr(balancing, "REMEMBERED_MARKS", 20)
+    affinity, upstream = Affinity(), Upstream(Endpoint("run-0", "chat/0", "", None, "chat"))
     prefixes = [Prefix({"model": "chat", "prompt": f"{number} " * 200}) for number in range(50)]
     for prefix in prefixes:
-        affinity.remember(prefix, endpoint)
-    assert (affinity.warmest(prefixes[0]), affinity.warmest(prefixes[-1])) == (None, endpoint)
+        affinity.remember(prefix, upstream)
+    assert (affinity.warmest(prefixes[0]), affinity.warmest(prefixes[-1])) == (None, upstream)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from moorage.gateway.server import listen
-from moorage.runtime.routes import Endpoint
+from moorage.gateway.admit.listener import listen
+from moorage.spec.routes import Endpoint
 
 TEXT = (
     "The tide turns at noon, and the boats swing round.\n\nOne by one they leave the quay.\n"
@@ -42,7 +42,8 @@ class Toy:
         self.gate = asyncio.Event()
         self.gate.set()
         self._sock = listen("127.0.0.1", 0)
-        self.endpoint = Endpoint(name, f"http://127.0.0.1:{self._sock.getsockname()[1]}/v1", "engine-key", served_name)
+        url = f"http://127.0.0.1:{self._sock.getsockname()[1]}/v1"
+        self.endpoint = Endpoint(f"run-{next(_ids)}", name, url, "engine-key", served_name)
 
     async def start(self):
         server = web.Server(self._handle, handler_cancellation=True)

@@ -11,15 +11,16 @@ from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
 from moorage.spec.cluster import Cluster
 from moorage.spec.findings import InputError
+from moorage.spec.installation import Installation
 from moorage.spec.units import GIB
 
-VLLM, BUILTIN = {"vllm": "0.33.0"}, {"builtin": "0.1.0"}
+VLLM, BUILTIN = {"vllm": Installation("0.33.0")}, {"builtin": Installation("0.1.0")}
 
 
 def with_engines(hardware, *engines, uuid=None):
     return Cluster(
         tuple(
-            replace(node, engines=installed, gpus=tuple(replace(gpu, uuid=uuid) for gpu in node.gpus))
+            replace(node, installations=installed, gpus=tuple(replace(gpu, uuid=uuid) for gpu in node.gpus))
             for node, installed in zip(hardware.nodes, engines, strict=True)
         )
     )
@@ -78,7 +79,8 @@ def test_spread_puts_replicas_on_different_nodes():
 def test_spare_memory_goes_to_the_cache_and_the_length():
     result = planned({"chat": SMALL}, "H100")
     assert result.replicas[0].max_model_len == 131072
-    assert 0.02 <= result.usage[0].free_bytes / result.usage[0].total_bytes < 0.022
+    left = result.usage[0].free_bytes + result.replicas[0].ranks[0].reserved_bytes
+    assert 0.02 <= left / result.usage[0].total_bytes < 0.022
 
 
 def test_spare_keep_stops_at_the_wish():
@@ -229,7 +231,7 @@ def test_auto_prefers_vllm_and_warns_of_the_builtin_engine_only_on_real_cards():
 
 
 def test_a_replica_stays_on_nodes_with_one_release_of_its_engine():
-    hardware = with_engines(cluster(*["H200"] * 4), {"vllm": "0.30.0"}, VLLM, {}, VLLM)
+    hardware = with_engines(cluster(*["H200"] * 4), {"vllm": Installation("0.30.0")}, VLLM, {}, VLLM)
     result = plan(config({"chat": LARGE}), hardware)
     assert places(result.replicas[0]) == [("node-1", 0), ("node-3", 0)]
     assert codes(result, "warning") == ["engine-missing"]

@@ -10,14 +10,14 @@ import pytest
 from support.planning import LARGE, SMALL, TINY, ZEPHYR, cluster, codes, config, model, patches, places, planned
 
 from moorage.app.planning import plan, read_shapes
+from moorage.engines.registry import engine_at
 from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
-from moorage.sizing.memory import footprint
-from moorage.sizing.profiles import profile_for
-from moorage.sizing.settings import even_stages, settings_for
+from moorage.sizing.settings import even_stages
 from moorage.spec.cluster import Cluster, Gpu
+from moorage.spec.installation import Installation
 
-PROFILE = profile_for("vllm", None)
+VLLM = engine_at("vllm")
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def no_vllm_installed(monkeypatch):
 
 def decided(deployment, hardware):
     """A plan or a refusal, without the time that fixes take."""
-    nodes = tuple(replace(node, engines={"vllm": PROFILE.version}) for node in hardware.nodes)
+    nodes = tuple(replace(node, installations={"vllm": Installation(VLLM.version)}) for node in hardware.nodes)
     return make_plan(Problem(deployment, Cluster(nodes), read_shapes(deployment)), find_fixes=False)
 
 
@@ -108,9 +108,9 @@ def ways_to_place(name, deployment, hardware):
                     continue
                 sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
                 settings = replace(
-                    settings_for(entry, shape, PROFILE, card), **sizes, layers_per_stage=even_stages(shape.layers, pp)
+                    VLLM.settings(entry, shape, card), **sizes, layers_per_stage=even_stages(shape.layers, pp)
                 )
-                stages = footprint(shape, PROFILE, settings, [card] * pp)
+                stages = VLLM.estimate(shape, settings, [card] * pp)
                 need = max(
                     each.weights_bytes + each.overhead_bytes + each.cache_bytes_for(entry.concurrency or 1)
                     for each in stages

@@ -64,7 +64,7 @@ def test_more_ranks_than_cards():
         (model(TINY, dtype="bfloat16"), ["T4"], "dtype-unsupported", "leave out dtype"),
         (model(TINY, max_model_len=100_000), ["H100"], "context-beyond-model", "set max_model_len: 40960"),
         (model(TINY, gpu="B200"), ["H100"], "resource-missing", "add 1 x B200"),
-        (model(TINY, share=1), ["H100"], "gpu-overcommitted", "leave out gpu_memory_utilization"),
+        (model(TINY, share=1, engine="builtin"), ["H100"], "gpu-overcommitted", "leave out gpu_memory_utilization"),
         (model(TINY, share=0.9), [[{"card": "A40", "used": "15GiB"}]], "gpu-overcommitted", "free the 15.0 GiB"),
         (model(SMALL, share=0.1, tp=1), ["H100"], "weights-do-not-fit", "leave out gpu_memory_utilization"),
         (model(SMALL, max_model_len=131072), ["L4"], "kv-cache-too-small", "set max_model_len"),

@@ -10,6 +10,7 @@ from moorage.app.planning import plan, read_shapes
 from moorage.planning.problem import Problem
 from moorage.planning.verifier import Claim, verify
 from moorage.spec.cluster import Cluster
+from moorage.spec.installation import Installation
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def problem():
     deployment = config({"chat": model(SMALL, tp=2, replicas=2, concurrency=8)})
     return Problem(
         deployment,
-        Cluster((replace(cluster("4 x H100").nodes[0], engines={"vllm": "0.33.0"}),)),
+        Cluster((replace(cluster("4 x H100").nodes[0], installations={"vllm": Installation("0.33.0")}),)),
         read_shapes(deployment),
     )
 
@@ -53,7 +54,7 @@ def test_an_honest_plan_passes(problem, claim):
         (lambda it: replace(it, layers_per_stage=(31,)), "its stages hold every layer"),
         (lambda it: replace(it, max_model_len=4096), "a model has one length"),
         (lambda it: replace(it, max_model_len=10**6), "its engine accepts it"),
-        (lambda it: replace(it, gpu_memory_utilization=0.5), "each budget is its share of that card"),
+        (lambda it: replace(it, gpu_memory_utilization=0.5), "each budget is its share of that GPU"),
         (lambda it: each_rank(it, kv_cache_bytes=ceil(it.ranks[0].kv_cache_bytes * 1.1)), "each budget holds"),
         (lambda it: each_rank(it, kv_cache_bytes=1), "its cache holds its requests"),
         (lambda it: each_rank(it, context_bytes=0), "its CUDA contexts are counted"),

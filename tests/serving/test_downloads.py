@@ -99,6 +99,17 @@ def test_a_tokenizer_that_was_fetched_once_is_found_offline(hub, scripted, tmp_p
     assert hub.fetched == ["config.json"]
 
 
+def test_verify_fetches_no_weights_but_notices_when_there_are_none(hub, scripted, tmp_path):
+    file = write_config(tmp_path, scripted(chat={"model": "org/tiny", "max_model_len": 512, "concurrency": 1}))
+    assert moorage("verify", file, env=hub.env).returncode == 0
+    assert hub.fetched == ["config.json"]
+
+    hub.files = {"config.json": hub.files["config.json"], "model.gguf": b"x"}
+    done = moorage("verify", file, env=hub.env)
+    assert done.returncode == 1
+    assert "holds no weights that an engine can load" in done.stdout
+
+
 def test_a_missing_model_is_named(hub, scripted, tmp_path):
     assert "error[model-not-found]" in refusal(hub, scripted, tmp_path, "org/other")
 

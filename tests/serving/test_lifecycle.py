@@ -34,7 +34,8 @@ def test_an_engine_that_keeps_failing_is_failed_with_its_cause(scripted, tmp_pat
     with served(tmp_path, config, wait=False) as server:
         wait_for(lambda: "Serving at" in server.output)
         [bad] = server.replicas("bad")
-        assert (bad["state"], bad["reason"], bad["restarts"]) == ("failed", "the card ran out of memory", 2)
+        assert (bad["state"], bad["reason"], bad["restarts"]) == ("failed", "the card ran out of memory", 5)
+        assert server.output.count("plan corrected") == 3  # Then come the usual three tries.
         assert OUT_OF_MEMORY in server.status()["findings"][0]["message"]
         assert server.run("status").returncode == 1
         assert server.ask("good") == counted(4)
@@ -48,6 +49,16 @@ def test_serve_exits_when_nothing_can_start(scripted, tmp_path):
     assert done.returncode == 1
     assert "its start did not finish within 0.2 s" in done.stderr
     assert "raise timeouts.start" in done.stderr
+
+
+def test_a_stream_is_not_resumed_inside_a_thought_that_its_template_opened(scripted, tmp_path):
+    template = "{{ messages }}{% if add_generation_prompt %}<think>{% endif %}"
+    with served(tmp_path, scripted(chat={"chat_template": template, "env": {"SCRIPTED_DELAY": 0.05}})) as server:
+        [engine], pieces = server.pids(), server.stream("chat", 2000)
+        next(filter(None, pieces))
+        os.kill(engine, signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="a stream with reasoning"):
+            list(pieces)
 
 
 def test_a_frozen_engine_is_replaced_and_its_request_answered(scripted, tmp_path):

@@ -12,8 +12,11 @@ from support.cards import A100, H100
 from support.ray_cluster import ray_cluster
 from support.scripted_engine import counted, starts
 from support.serving import EXAMPLE_MODELS, ROOT, codes, is_alive, moorage, served, wait_for, write_config
+from support.vllm_texts import cache
 
-NODES = {"head": (), "gpu-0": (H100,) * 8, "gpu-1": (H100,) * 8, "ampere": (A100,) * 2}
+NODES = {"head": (), "gpu-0": (H100,) * 8, "gpu-1": (H100,) * 8, "ampere": (A100,) * 2, "worn": (A100,) * 3}
+STATES = {"worn": ("prohibited", "normal", "lost")}
+ON_EVERY_NODE = {"SEARCH_LOGIN": "login-of-search"}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +25,8 @@ def shared_cluster(fake_cards, scripted_command):
     path = {"PATH": f"{Path(scripted_command).parent}{os.pathsep}{os.environ['PATH']}"}
     with ray_cluster() as cluster:
         for name, cards in NODES.items():
-            cluster.add(name, fake_cards(*cards, node=name) | (path if H100 in cards else {}))
+            env = fake_cards(*cards, node=name, states=STATES.get(name, ()))
+            cluster.add(name, env | ON_EVERY_NODE | (path if H100 in cards else {}))
         yield cluster
 
 
@@ -54,6 +58,10 @@ def cards_of(start):
     return start["env"]["CUDA_VISIBLE_DEVICES"].split(",")
 
 
+def left_out(report):
+    return [each["message"].partition(":")[0] for each in report["findings"] if each["code"] == "gpu-not-exposed"]
+
+
 def uuids(node, indexes):
     return [f"GPU-{node}-{index}-fake" for index in indexes]
 
@@ -73,6 +81,20 @@ def test_405b_spans_two_nodes_beside_a_head_with_no_gpu(founding_case, cluster, 
         wait_for(lambda: not any(map(is_alive, group)))
         assert server.ask("llama") == counted(4)
         assert server.replicas()[0]["restarts"] == 1
+
+
+def test_verify_proves_a_replica_over_two_nodes_and_gives_the_gpus_back(cluster, scripted, tmp_path):
+    large = {"model": str(EXAMPLE_MODELS / "meta-llama/Llama-3.1-405B-Instruct"), "max_model_len": 8192}
+    config = scripted(
+        {"nodes": only("gpu-0", "gpu-1")}, llama={**large, "env": {"SCRIPTED_LOG": cache(70, 10**7, 8192)}}
+    )
+    done = moorage("verify", write_config(tmp_path, config), "--ray", cluster.address, "--json", env=cluster.env)
+    [replica] = json.loads(done.stdout)["replicas"]
+    assert (done.returncode, replica["started"], replica["measured"]["kv_cache_tokens"]) == (0, True, 10**7)
+    assert starts(tmp_path)
+    for start in starts(tmp_path):
+        assert "--load-format dummy" in " ".join(start["argv"])
+        assert not is_alive(start["pid"])
 
 
 def test_two_replicas_of_four_take_exactly_eight(founding_case, cluster, tmp_path):
@@ -107,11 +129,22 @@ def test_another_jobs_card_is_left_alone(cluster, scripted, tmp_path):
     assert "other Ray jobs hold 1 of the 2 cards of ampere" in refused.stderr
 
 
+def test_a_node_serves_on_the_gpu_that_works_and_names_the_others(cluster, scripted, tmp_path):
+    config = scripted({"nodes": only("worn")}, chat={})
+    with served(tmp_path, config, "--ray", cluster.address, env=cluster.env) as server:
+        assert cards_of(starts(tmp_path)[0]) == uuids("worn", [1])
+        assert left_out(server.status()) == ["GPU 0 of worn is left out", "GPU 2 of worn is left out"]
+
+
 def test_draining_a_node_moves_its_replica_and_gives_its_card_back(cluster, scripted, tmp_path):
     with served(
         tmp_path, scripted({"nodes": only("gpu-0")}, chat={}), "--ray", cluster.address, env=cluster.env
     ) as server:
-        code, outcome = server.apply(tmp_path, scripted({"nodes": only("gpu-1")}, chat={}))
+        elsewhere, claims = scripted({"nodes": only("gpu-1")}, chat={}), cluster.claims()
+        code, outcome = server.apply(tmp_path, elsewhere, "--dry-run")
+        assert (code, outcome["rolls"], cluster.claims()) == (0, ["chat/0"], claims)
+
+        code, outcome = server.apply(tmp_path, elsewhere)
         assert (code, outcome["restarts"]) == (0, [])
         assert [replica["ranks"][0]["node"] for replica in server.replicas()] == ["gpu-1"]
         wait_for(lambda: cluster.gpus_in_use() == 1)
@@ -138,7 +171,8 @@ def test_serve_inside_ray_serve_replicas_reserves_each_card_once(cluster, script
 def test_doctor_compares_what_nvml_and_ray_see(cluster):
     report = json.loads(moorage("doctor", "--ray", cluster.address, "--json", env=cluster.env).stdout)
     seen = {node["name"]: (len(node["nvml_gpus"]), node["ray_gpus"], node["cannot_reach"]) for node in report["nodes"]}
-    assert seen == {name: (len(cards), len(cards), []) for name, cards in NODES.items()}
+    assert seen == {name: (len(cards), len(cards), []) for name, cards in NODES.items()} | {"worn": (1, 3, [])}
+    assert len(left_out(report)) == 2
 
 
 def test_a_wrong_token_is_named(cluster):
@@ -153,3 +187,10 @@ def test_an_unreachable_cluster_is_named(cluster):
         done = moorage("doctor", "--ray", f"127.0.0.1:{unused.getsockname()[1]}", env=cluster.env)
     assert done.returncode == 1
     assert "nothing answers at 127.0.0.1" in done.stderr
+
+
+def test_an_engine_does_not_inherit_another_models_secret_from_its_node(cluster, scripted, tmp_path):
+    config = scripted({"nodes": only("gpu-0")}, search={"env": {"LOGIN": "${SEARCH_LOGIN}"}}, chat={})
+    with served(tmp_path, config, "--ray", cluster.address, env=cluster.env | ON_EVERY_NODE):
+        has_it = {start["model"]: "SEARCH_LOGIN" in start["env"] for start in starts(tmp_path)}
+    assert has_it == {"search": True, "chat": False}

@@ -56,6 +56,8 @@ def test_an_agent_that_is_cut_off_stops_its_engines_and_they_return_with_the_ser
         finally:
             server.process.send_signal(signal.SIGCONT)
         assert server.ask("chat") == counted(4)
+        wait_for(lambda: "with no word from the server" in server.output)
+        assert " lost: " not in server.output
 
 
 def test_a_killed_agent_takes_its_engine_along_and_is_replaced(serve, cluster):

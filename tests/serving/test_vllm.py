@@ -7,11 +7,16 @@ import openai
 import pytest
 from support.serving import EMBEDDING_MODEL, free_port, served, wait_for
 
-from moorage.runtime.processes import Process
+from moorage.agent.processes import Process
 
 GPT2 = "openai-community/gpt2"
 PROMPTS = ["The harbour master said", "One, two, three,"]
 SMALL = {"max_model_len": 512, "concurrency": 2, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+# gpt2 knows nothing of tools, but it goes on with a pattern.
+WITH_HERMES_TOOLS = """\
+{% if tools %}{% for _ in range(8) %}
+<tool_call>{"name": "{{ tools[0].function.name }}", "arguments": {"port": "Leith"}}</tool_call>
+{% endfor %}{% else %}{% for message in messages %}{{ message.content }}{% endfor %}{% endif %}"""
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -60,11 +65,10 @@ def config(vllm_command, **models):
     return {"engines": {"vllm": {"command": vllm_command}}, "models": models}
 
 
-def test_one_rank_and_embeddings(vllm_command, vllm_alone, tmp_path):
+def test_one_rank_with_tools_and_embeddings(vllm_command, vllm_alone, tmp_path):
     from sentence_transformers import SentenceTransformer
 
-    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    models = {"base": {"model": GPT2, "chat_template": template, **SMALL}, "embed": {"model": EMBEDDING_MODEL}}
+    models = {"base": {"model": GPT2, "chat_template": WITH_HERMES_TOOLS, **SMALL}, "embed": {"model": EMBEDDING_MODEL}}
     with served(tmp_path, config(vllm_command, **models), env=ON_CPU) as server:
         assert answers(server.client, "base") == vllm_alone
         messages = [{"role": "user", "content": PROMPTS[0]}]
@@ -73,13 +77,20 @@ def test_one_rank_and_embeddings(vllm_command, vllm_alone, tmp_path):
         )
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == vllm_alone[0]
 
+        tools = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+        answer = server.client.chat.completions.create(
+            model="base", messages=messages, tools=tools, max_tokens=48, temperature=0, stop="\n"
+        )
+        [call] = answer.choices[0].message.tool_calls
+        assert (call.function.name, call.function.arguments) == ("tide", '{"port": "Leith"}')
+
         ours = [item.embedding for item in server.client.embeddings.create(model="embed", input=PROMPTS).data]
         assert (
             numpy.sum(ours * SentenceTransformer(EMBEDDING_MODEL, device="cpu").encode(PROMPTS), axis=1) > 0.999
         ).all()
 
         [base] = server.replicas("base")
-        assert base["engine"] == "vllm"
+        assert (base["engine"], base["tool_call_parser"]) == ("vllm", "hermes")
         assert base["measured_kv_cache_tokens"] == pytest.approx(base["kv_cache_tokens"], rel=0.2)
         assert base["measured_kv_cache_tokens"] >= 2 * 512
 

@@ -2,12 +2,11 @@
 
 import json
 
-from moorage.sizing.memory import footprint
+from moorage.engines.registry import engine_at
 from moorage.sizing.models.describe import describe
-from moorage.sizing.profiles import profile_for
-from moorage.sizing.settings import settings_for
 from moorage.spec.catalogue import find_card
 from moorage.spec.config import ModelConfig
+from moorage.spec.installation import Installation
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -53,14 +52,14 @@ def llama(**changes):
 
 
 def case(shape, gpu="H100", version=None, engine="vllm", **keys):
-    """The shape, profile, settings and card that sizing and the rules take. `gpu=None` is a CPU."""
-    card, profile = gpu and find_card(gpu), profile_for(engine, version)
-    return shape, profile, settings_for(ModelConfig(model="model", **keys), shape, profile, card), card
+    """The shape, engine, settings and card that sizing and the rules take. `gpu=None` is a CPU."""
+    card, engine = gpu and find_card(gpu), engine_at(engine, version and Installation(version))
+    return shape, engine, engine.settings(ModelConfig(model="model", **keys), shape, card), card
 
 
 def stages(shape, *args, **keys):
-    shape, profile, settings, card = case(shape, *args, **keys)
-    return footprint(shape, profile, settings, [card] * settings.pipeline_parallel_size)
+    shape, engine, settings, card = case(shape, *args, **keys)
+    return engine.estimate(shape, settings, [card] * settings.pipeline_parallel_size)
 
 
 def memory(shape, *args, **keys):

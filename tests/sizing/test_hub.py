@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from sizing.builders import LLAMA_8B
+from sizing.builders import ENCODER, LLAMA_8B
 
 COMMIT = "c0ffee" * 6 + "c0ff"
 READ = """
@@ -20,7 +20,7 @@ from moorage.spec.findings import InputError
 hub.DEADLINE_SECONDS = float(sys.argv[2])
 try:
     shape = hub.read_model(ModelConfig.model_validate_json(sys.argv[1]))
-    print(shape.revision, "weighed" if shape.weighed else "counted")
+    print(shape.revision, "weighed" if shape.weighed else "counted", *sorted(shape.chat.marks))
 except InputError as failure:
     print(failure.findings[0].code, failure.findings[0].location.path)
 """
@@ -32,7 +32,11 @@ def repository(config):
     return {"config.json": json.dumps(config).encode(), "model.safetensors": len(header).to_bytes(8, "little") + header}
 
 
+CHAT = {"tokenizer_config.json": b'{"chat_template": "[TOOL_CALLS]"}', "chat_template.jinja": b"<tool_call>"}
 REPOSITORIES = {
+    "org/chat": repository(LLAMA_8B) | CHAT,
+    "org/embedder": repository(LLAMA_8B | ENCODER) | CHAT,
+    "org/tokenizer": {"tokenizer_config.json": b'{"chat_template": "<think>"}'},
     "org/open": repository(LLAMA_8B),
     "org/gated": repository(LLAMA_8B),
     "org/novel": repository(LLAMA_8B | {"model_type": "novel"}),
@@ -43,6 +47,7 @@ REPOSITORIES = {
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.asked.append(self.path)
         if self.server.fault == "silent":
             return self.server.closing.wait()
         if self.server.fault:
@@ -83,7 +88,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.fault, server.closing = None, threading.Event()
+    server.fault, server.closing, server.asked = None, threading.Event(), []
 
     def read(model, env=None, deadline=60, **keys):
         ours = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
@@ -106,6 +111,20 @@ def test_a_model_read_once_is_still_read_offline_and_while_the_hub_fails(hub):
     for hub.fault in ("failing", "silent"):
         answers.append(hub.read("org/open"))
     assert answers == [f"{COMMIT} counted"] * 4
+
+
+def test_a_template_is_fetched_once_and_only_for_a_model_that_generates(hub):
+    assert hub.read("org/embedder") == f"{COMMIT} counted"
+    assert not any(file in path for path in hub.asked for file in CHAT)
+    assert hub.read("org/chat") == f"{COMMIT} counted <tool_call>"
+    hub.asked.clear()
+    assert hub.read("org/chat") == f"{COMMIT} counted <tool_call>"
+    assert [path for path in hub.asked if "org/chat" in path] == ["/api/models/org/chat"]
+
+
+def test_another_tokenizer_brings_its_own_template(hub):
+    assert hub.read("org/chat", tokenizer="org/tokenizer") == f"{COMMIT} counted <think>"
+    assert hub.read("org/chat", tokenizer="org/absent") == f"{COMMIT} counted"
 
 
 def test_an_unknown_architecture_is_weighed_without_its_weights(hub):

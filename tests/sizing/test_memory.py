@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 from sizing.builders import ENCODER, HYBRID, LATENT, MIXTURE, VISION, WINDOWED, case, llama, memory
 
-from moorage.sizing.memory import footprint, host_bytes
-from moorage.sizing.profiles import NEWEST_VLLM, profile_for
+from moorage.engines.vllm.releases import NEWEST, profile_for
 from moorage.sizing.settings import even_stages
 from moorage.spec.findings import InputError
 from moorage.spec.units import GIB
@@ -26,13 +25,13 @@ def test_asking_for_less_never_needs_more():
             for key in ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
         }
         ranks = {"tensor_parallel_size": draw.choice([1, 4]), "pipeline_parallel_size": draw.choice([1, 3])}
-        shape, profile, more, card = case(
+        shape, engine, more, card = case(
             draw.choice(shapes), draw.choice([None, "T4", "H100"]), version, engine, **sizes, **ranks
         )
         less = draw.choice([{"enforce_eager": True}, *({key: draw.randint(1, size)} for key, size in sizes.items())])
         cards = [card] * more.pipeline_parallel_size
         for large, small in zip(
-            *(footprint(shape, profile, each, cards) for each in (more, replace(more, **less))), strict=True
+            *(engine.estimate(shape, each, cards) for each in (more, replace(more, **less))), strict=True
         ):
             assert small.overhead_bytes <= large.overhead_bytes
             assert small.overhead_bytes + small.margin_bytes <= large.overhead_bytes + large.margin_bytes
@@ -64,7 +63,7 @@ def test_on_a_cpu_the_processes_count_and_nothing_lies_outside(engine):
 
 
 def test_older_releases_pin_swap_in_host_memory():
-    old, new = (host_bytes(*case(llama(), version=each)[1:3]) for each in ("0.5.0", None))
+    old, new = (case(llama(), version=each)[1].capabilities.host_bytes(1) for each in ("0.5.0", None))
     assert old - new == 4 * GIB
 
 
@@ -73,6 +72,7 @@ def test_older_releases_pin_swap_in_host_memory():
     [
         ("H100", None, (1024, 8192)),
         ("B200", None, (1024, 16384)),
+        ("GB10", "0.25.1", (256, 2048)),
         ("A100-80GB", None, (256, 2048)),
         ("A100-80GB", "0.8.5", (1024, 8192)),
         ("RTX 3090", "0.8.1", (1024, 2048)),
@@ -126,14 +126,17 @@ def test_spare_layers_go_to_the_stages_before_the_last():
         ("v0.5.3.post1", "0.5.3"),
         (" 0.10 ", "0.10.0"),
         ("0.11.1rc2.dev4+g1a2b.cu128", "0.11.1"),
-        ("0.1.dev1+gabc", NEWEST_VLLM),
     ],
 )
 def test_a_release_is_read_as_builds_spell_it(version, like):
-    assert replace(profile_for("vllm", version), version=like) == profile_for("vllm", like)
+    assert replace(profile_for(version), version=like) == profile_for(like)
 
 
 @pytest.mark.parametrize("version", ["banana", "1", "0.x", "0.19.0; ls", "9" * 5000 + ".0"])
 def test_nonsense_is_no_release(version):
     with pytest.raises(InputError, match="is not a vLLM release"):
-        profile_for("vllm", version)
+        profile_for(version)
+
+
+def test_a_build_with_no_tag_is_taken_for_the_newest_release():
+    assert replace(profile_for("0.1.dev1+gabc"), version=NEWEST) == profile_for(NEWEST).assumed()

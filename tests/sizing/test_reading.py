@@ -5,6 +5,7 @@ import random
 
 import pytest
 from sizing.builders import AWQ, HYBRID, LATENT, LLAMA_8B, MIXTURE, VISION, WINDOWED, llama, save, stages
+from sizing.recent_families import RECENT
 
 from moorage.sizing.hub import read_model
 from moorage.sizing.models.files import MAX_FILE_BYTES
@@ -92,6 +93,11 @@ def test_an_unknown_architecture_may_give_a_size_for_each_layer():
     assert llama(model_type="novel", intermediate_size=[1024, 14336]) == llama(model_type="novel")
 
 
+def test_an_unknown_architecture_without_the_usual_fields_is_not_sized(tmp_path):
+    finding = refusal(save(tmp_path, {"model_type": "novel", "hidden_size": 768, "vocab_size": 50000}))
+    assert "num_attention_heads is missing\nMoorage does not know the model type 'novel'" in finding.message
+
+
 def test_a_bad_override_is_blamed_on_the_override(tmp_path):
     assert refusal(save(tmp_path), hf_overrides={"hidden_size": 0}).location == Location(path="hf_overrides")
 
@@ -127,6 +133,15 @@ def test_a_missing_folder_or_file_is_not_looked_for_on_the_hub(tmp_path):
     assert refusal(save(tmp_path), adapters={"tuned": str(tmp_path)}).location.path == "adapters"
 
 
+def outcome_of_sizing(folder, config):
+    try:
+        sized = stages(read(save(folder, config)), tensor_parallel_size=2, pipeline_parallel_size=2)
+        assert all(stage.weights_bytes > 0 and stage.tokens_in(2**40) >= 0 for stage in sized)
+    except InputError as invalid:
+        return invalid.findings[0].code
+    return "sized"
+
+
 def test_no_damage_to_a_config_ends_in_a_traceback(tmp_path):
     kinds = [
         {},
@@ -144,10 +159,26 @@ def test_no_damage_to_a_config_ends_in_a_traceback(tmp_path):
         config = json.loads(json.dumps(LLAMA_8B | draw.choice(kinds) | draw.choice(kinds)))
         section = draw.choice([config, *(each for each in config.values() if isinstance(each, dict))])
         section[draw.choice(list(section))] = draw.choice(values)
-        try:
-            sized = stages(read(save(tmp_path, config)), tensor_parallel_size=2, pipeline_parallel_size=2)
-            assert all(stage.weights_bytes > 0 and stage.tokens_in(2**40) >= 0 for stage in sized)
-            outcomes.add("sized")
-        except InputError as invalid:
-            outcomes.add(invalid.findings[0].code)
+        outcomes.add(outcome_of_sizing(tmp_path, config))
+    assert outcomes == {"sized", "model-config-invalid"}
+
+
+def test_no_damage_to_a_recent_familys_config_ends_in_a_traceback(tmp_path):
+    def sections(config):
+        return [config, *(found for each in config.values() if isinstance(each, dict) for found in sections(each))]
+
+    weights = {"weights": {"num_bits": 4}, "targets": ["re:.*mlp"]}
+    mixed = {"quant_algo": "MIXED_PRECISION", "kv_cache_scheme": {"num_bits": 8}, "dynamic": {"-:x": 0}}
+    schemes = [
+        None,
+        mixed | {"config_groups": {"a": weights}},
+        mixed | {"quantized_layers": {"mlp": {"quant_algo": "FP8"}}},
+    ]
+    values = [None, 0, 1, 3, -1, 0.001, 2**22, float("inf"), "", "x", "E", True, [], [0], ["moe"], {}, {"1": {"x": 1}}]
+    draw, outcomes = random.Random(0), set()
+    for _ in range(1500):
+        config = json.loads(json.dumps(draw.choice([*RECENT.values()]) | {"quantization_config": draw.choice(schemes)}))
+        section = draw.choice(sections(config))
+        section[draw.choice([*section, "per_layer_config"])] = draw.choice(values)
+        outcomes.add(outcome_of_sizing(tmp_path, config))
     assert outcomes == {"sized", "model-config-invalid"}

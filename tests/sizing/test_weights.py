@@ -83,6 +83,14 @@ def test_ranks_beyond_the_key_value_heads_hold_copies_of_them():
     assert weights(llama(), tensor_parallel_size=16) == divided + copies + ROTARY_BYTES + NORM_BYTES
 
 
+def test_newer_releases_waste_the_rest_of_every_large_block():
+    shape = llama(
+        hidden_size=1536, intermediate_size=8960, num_attention_heads=12, num_key_value_heads=2, vocab_size=64
+    )
+    older, newer = (memory(shape, version=version).weights_bytes for version in ("0.20.0", "0.21.0"))
+    assert newer - older == 32 * ((54 - 52.5) + (28 - 26.25)) * MIB
+
+
 def test_the_vocabulary_is_padded():
     assert weights(llama(vocab_size=32001)) == weights(llama(vocab_size=32064))
 

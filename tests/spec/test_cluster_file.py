@@ -77,3 +77,12 @@ def test_a_family_matches_every_size_and_no_other_card():
 def test_bad_hardware_names_its_cause(node, said):
     with pytest.raises(InputError, match=said):
         load_cluster({"nodes": [node]})
+
+
+def test_names_keep_their_spelling(tmp_path):
+    path = tmp_path / "cluster.yaml"
+    path.write_text(
+        "nodes:\n- {name: 010, gpus: {card: 0x10, memory: 8GiB}}\n- {name: 10, count: 01}\n- {name: True}\n"
+    )
+    nodes = load_cluster(path).nodes
+    assert ([node.name for node in nodes], nodes[0].gpus[0].card.name) == (["010", "10-0", "True"], "0x10")

@@ -88,6 +88,8 @@ def test_every_error_comes_at_once_each_at_its_line(errors):
         ("- a\n", "expected a mapping"),
         ("models: {}\n", "name at least one"),
         ("models:\n\tchat: {}\n", "not valid YAML"),
+        (f"%YAML 1.3\n---\n{CLEAN}", "unknown %YAML version"),
+        (model(r'revision: "\U00110000"'), "no character"),
         (b"models: \xff\xfe\x00", "not a text file"),
         ("models: {chat: {model: {{ name }}}}\n", "a key must be plain text"),
         (f"{CLEAN}---\n{CLEAN}", "more than one YAML document"),
@@ -119,10 +121,29 @@ def test_bad_input_names_its_cause(errors, content, said):
         "a: &a [*a]",
         "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)),
         "models:\n" + "".join(f"  m{n}: {{model: x}}\n" for n in range(513)),
+        f"a: &a {'x' * 400_000}\nb: [{'*a, ' * 15_000}]",
+        f"? {'x' * 400_000}\n: [{'1, ' * 15_000}]",
+        f"a: &a {{{'x: 1, ' * 5_000}}}\nb: [{'*a, ' * 5_000}]",
+        f"--- [&a [{'1, ' * 100}], {'*a, ' * 150}]\n" * 50,
+        "a: '" + "${LONG}" * 50_000 + "'",
+        "a: &a ${LONG}\nb: [" + "*a, " * 1_000 + "]",
     ],
-    ids=["size", "nesting", "a cycle", "aliases", "models"],
+    ids=[
+        "size",
+        "nesting",
+        "a cycle",
+        "aliases",
+        "models",
+        "text",
+        "a key",
+        "slips",
+        "documents",
+        "a variable",
+        "both",
+    ],
 )
-def test_input_past_a_limit_is_refused(errors, content):
+def test_input_past_a_limit_is_refused(errors, content, monkeypatch):
+    monkeypatch.setenv("LONG", "x" * 100_000)
     assert [finding.code for finding in errors(content)] == ["limit-exceeded"]
 
 
@@ -132,6 +153,8 @@ def test_input_past_a_limit_is_refused(errors, content):
         (f"```yaml\n{CLEAN}```", "```"),
         (CLEAN.replace("model: ", "model:\xa0"), "no-break"),
         ("models:\n\ta: {}", "tabs"),
+        (model("defaults: {temperature: ${T}}"), "put a variable in quotes"),
+        (model("aliases: [${NAME}]"), "put a variable in quotes"),
     ],
 )
 def test_what_comes_with_pasted_text_is_named(errors, content, advice):
@@ -139,8 +162,11 @@ def test_what_comes_with_pasted_text_is_named(errors, content, advice):
 
 
 def test_errors_never_quote_a_secret(errors):
-    for keys in ('api_key: "sk-secret', "url: http://me:sk-secret@host/v1", "env: {KEY: [sk-secret]}"):
+    unquoted = ("api_key: *sk-secret", "api_key: !sk-secret!x y", "env: {KEY=sk-secret}", "env: {KEY:sk-secret}")
+    for keys in ('api_key: "sk-secret', "url: http://me:sk-secret@host/v1", "env: {KEY: [sk-secret]}", *unquoted):
         assert "sk-secret" not in repr(errors(model(keys)))
+    [finding] = errors("models: {chat: {url: 'http://127.0.0.1:1/v1', api_key:sk-secret}}")
+    assert (finding.message, finding.location.path) == ("unknown key 'api_key:...'", "models.chat.api_key:...")
 
 
 def test_variables_anchors_and_relative_paths(load, tmp_path, monkeypatch):
@@ -154,6 +180,52 @@ models:
     a, b = load(text).models.values()
     assert (a.model, a.revision, a.chat_template) == (str(tmp_path / "weights"), "1.10", "{{ messages }}\n")
     assert (b.model, b.replicas.min, b.env) == ("org/name", 3, {"A": "${COPIES}", "B": "true"})
+
+
+@pytest.mark.parametrize("directive", ["", "%YAML 1.1\n---\n"], ids=["1.2", "1.1"])
+@pytest.mark.parametrize(
+    "text", ["0123456", "0o17", "0x1F", "0b11", "1_000", "+1", "-0", "1:30", "1e3", "1.10", ".inf", "True", "no"]
+)
+def test_text_keeps_its_spelling(load, directive, text):
+    keys = "revision: X\naliases: [X]\nenv: {A: X}\ndefaults: {stop: [X]}\nengine_args: {code-revision: X}"
+    chat = load(directive + model(keys.replace("X", text))).models["chat"]
+    kept = (chat.revision, *chat.aliases, chat.env["A"], *chat.defaults["stop"], chat.engine_args["code-revision"])
+    assert kept == (text,) * 5
+
+
+def test_a_number_or_switch_is_still_one_however_it_is_spelled(load, errors):
+    keys = "max_num_seqs: 0x10\nenforce_eager: True\ndefaults: {echo: FALSE, n: 1_0}\nhf_overrides: {a: [True, +1]}"
+    chat = load(model(keys)).models["chat"]
+    read = [chat.max_num_seqs, chat.enforce_eager, chat.defaults, chat.hf_overrides]
+    assert json.dumps(read) == '[16, true, {"echo": false, "n": 10}, {"a": [true, 1]}]'
+    assert [len(errors(model(f"{key}: True"))) for key in ("concurrency", "replicas", "max_model_len")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "value", "expected"),
+    [
+        ("defaults: {temperature: '${V}'}", "0.70", {"temperature": 0.7}),
+        ("defaults: {max_tokens: '${UNSET_:-256}'}", "", {"max_tokens": 256}),
+        ("defaults: {stop_token_ids: ['${V}']}", "2\n", {"stop_token_ids": [2]}),
+        ("defaults: {kwargs: {thinking: '${V}'}}", "False", {"kwargs": {"thinking": False}}),
+        (
+            "defaults: {kwargs: {enable_thinking: no, mood: no}}",
+            "",
+            {"kwargs": {"enable_thinking": False, "mood": "no"}},
+        ),
+        ("defaults: {stop: ['${V}'], user: '${V}'}", "12", {"stop": ["12"], "user": "12"}),
+        ("defaults: {metadata: {team: '${V}'}}", "true", {"metadata": {"team": "true"}}),
+        ("defaults: {zip: '${V}', quoted: '12'}", "01234", {"zip": "01234", "quoted": "12"}),
+        ("defaults: {max_tokens: '256', top_p: '.9'}", "", {"max_tokens": 256, "top_p": 0.9}),
+        ("defaults: {a: '${V}'}", "1e999", {"a": "1e999"}),
+        ("hf_overrides: {rope_scaling: {factor: '${V}'}}", "4.0", {"rope_scaling": {"factor": 4.0}}),
+        ("engine_args: {seed: '${V}', code_revision: '${V}'}", "7", {"seed": 7, "code_revision": "7"}),
+        ("engine_args: {label: '${V}', a: {b: '${V}'}}", "1.10", {"label": "1.10", "a": {"b": 1.1}}),
+    ],
+)
+def test_a_variable_gives_a_number_or_switch_unless_text_is_meant(load, monkeypatch, keys, value, expected):
+    monkeypatch.setenv("V", value)
+    assert json.dumps(getattr(load(model(keys)).models["chat"], keys.partition(":")[0])) == json.dumps(expected)
 
 
 def test_json_with_an_emoji_is_read(load):

@@ -9,12 +9,14 @@ import pytest
 # name, MiB as nvidia-smi shows it, MiB that the driver keeps, compute capability
 H100 = ("NVIDIA H100 80GB HBM3", 81559, 469, 9, 0)
 A100 = ("NVIDIA A100-SXM4-80GB", 81920, 768, 8, 0)
+L40S = ("NVIDIA L40S", 46068, 609, 8, 9)
 RTX_3070 = ("NVIDIA GeForce RTX 3070", 8192, 225, 8, 6)
+GB10 = ("NVIDIA GB10", 0, 0, 12, 1)
 
 _RAM_OF_A_GPU_SERVER = """
 import psutil
 real = psutil.virtual_memory
-psutil.virtual_memory = lambda: real()._replace(total=2**40, available=2**40)
+psutil.virtual_memory = lambda: real()._replace(total={ram}, available={ram} - 2**33)
 """
 
 
@@ -26,17 +28,24 @@ def fake_cards(tmp_path_factory):
     return build(tmp_path_factory.mktemp("nvml"))
 
 
-def build(folder):
+def build(folder, ram_bytes=2**40):
     source = Path(__file__).with_name("fake_nvml.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    (folder / "sitecustomize.py").write_text(_RAM_OF_A_GPU_SERVER)
+    (folder / "sitecustomize.py").write_text(_RAM_OF_A_GPU_SERVER.format(ram=ram_bytes))
 
-    def environment(*cards, used_mib=(), node="local"):
-        used = [*used_mib, *[0] * len(cards)]
-        rows = zip(cards, used, strict=False)
+    def environment(*cards, used_mib=(), states=(), node="local", driver="580.65", cuda=13000):
+        """`states` and `cuda` are as fake_nvml.c describes them."""
+        rows = zip(cards, [*used_mib, *[0] * len(cards)], [*states, *["normal"] * len(cards)], strict=False)
         listed = "".join(
-            f"{name}:{total}:{kept}:{mib}:{major}:{minor};" for (name, total, kept, major, minor), mib in rows
+            f"{name}:{total}:{kept}:{mib}:{major}:{minor}:{state};"
+            for (name, total, kept, major, minor), mib, state in rows
         )
-        return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": str(folder), "FAKE_CARDS": listed, "FAKE_NODE": node}
+        return {
+            **dict.fromkeys(("LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_MPS_PIPE_DIRECTORY"), str(folder)),
+            "FAKE_CARDS": listed,
+            "FAKE_NODE": node,
+            "FAKE_DRIVER": driver,
+            "FAKE_CUDA": str(cuda),
+        }
 
     return environment

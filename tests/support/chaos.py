@@ -1,163 +1,319 @@
-"""Traffic through faults and changes, on a real three-node Ray cluster with scripted engines."""
+"""Traffic through faults that overlap, and changes among them, on a real Ray cluster with scripted engines."""
 
+import itertools
 import os
 import random
 import signal
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import psutil
 
 from support.cards import H100
 from support.ray_cluster import ray_cluster, signal_all
-from support.scripted_engine import counted, starts
-from support.serving import is_alive, served, tiny_model, wait_for
+from support.scripted_engine import Defect, counted, starts
+from support.serving import codes, is_alive, served, tiny_model, wait_for
 
 NODES = ("a", "b", "c")
 MODELS = ("chat", "code")
-FAULTS = ("kill_engine", "freeze_engine", "kill_node", "freeze_node")
-CLIENTS = 12
+REPLICAS = 3
+ALIAS = "prod"
+FAULTS = ("kill_engine", "freeze_node", "freeze_engine", "kill_node", "spoil_engine")
+FAULTS += ("kill_engine", "freeze_engine", "kill_engine", "spoil_engine", "kill_engine")
+"""They come in rounds of these, each round in an order of its own."""
+SAME_WAY = {"kill_node": "kill_engine"}
+APART_SECONDS = 1.5
+"""The gateway takes a request for a killer when two engines fail it in the same way. So after a fault has left service,
+the next of its way waits this long, in which the requests that were moved end. Faults of other ways do not wait."""
+CHANGES = ("roll", "broken", "move_alias")
+AT_ONCE = 3
+CLIENTS = 24
 PATIENCE_SECONDS = 120
 """A request that takes longer counts as hung."""
+SPARE_DESCRIPTORS = 10
+MAX_MEMORY_GROWTH = 1.1
 
 
 @dataclass
-class Tally:
+class Record:
     whole: int = 0
     broken: list = field(default_factory=list)
     slowest_seconds: float = 0
-    done: Counter = field(default_factory=Counter)
-    seconds_to_leave: dict = field(default_factory=dict)
+    overlaps: Counter = field(default_factory=Counter)
+    """For each number of faults that had not healed, the new one included, how many faults began so."""
+    seconds_to_leave: dict = field(default_factory=lambda: defaultdict(list))
     """For each kind of fault, how long each victim stayed in service."""
-    leaked_processes: list = field(default_factory=list)
-    leaked_leases: float = 0
+    changes: Counter = field(default_factory=Counter)
+    wrong_outcomes: list = field(default_factory=list)
+    descriptors: tuple = ()
+    """Of the server's own processes when idle, before the run and after it."""
+    memory_bytes: tuple = ()
+    """The same processes' resident memory, after a quarter of the faults and after all."""
+    leaks: list = field(default_factory=list)
+
+    @property
+    def requests(self):
+        return self.whole + len(self.broken)
 
 
 class Chaos:
     def __init__(self, cluster, fake_cards, command, folder, seed):
         self._cluster, self._fake_cards, self._command, self._folder = cluster, fake_cards, command, folder
         self._random = random.Random(seed)
-        self._versions = dict.fromkeys(MODELS, 0)
+        self._versions, self._aliased = dict.fromkeys(MODELS, 0), MODELS[0]
+        self._choosing, self._adding_node = threading.Lock(), threading.Lock()
+        self._turns = {kind: threading.Lock() for kind in FAULTS}
+        self._struck = []
+        """For each fault that has not healed, its node's name or its engine's pid."""
+        self._has_failed = threading.Event()
         self.server = None
-        self.tally = Tally()
+        self.record = Record()
 
     def add_node(self, name):
-        self._cluster.add(name, self._fake_cards(H100, H100, node=name))
+        with self._adding_node:
+            self._cluster.add(name, self._fake_cards(H100, H100, node=name))
 
-    def config(self):
+    def config(self, broken=None):
         def model(name):
-            env = {"SCRIPTED_RECORD": str(self._folder), "SCRIPTED_DELAY": 0.02, "VERSION": self._versions[name]}
-            size = {"replicas": 3, "gpu_memory_utilization": 0.2}
-            return {"model": tiny_model(self._folder), **size, "timeouts": {"stall": "4s"}, "env": env}
+            env = {"SCRIPTED_RECORD": str(self._folder), "SCRIPTED_DELAY": 0.03, "VERSION": self._versions[name]}
+            env |= {"SCRIPTED_CRASH": "ValueError: no good"} if name == broken else {}
+            size = {"replicas": REPLICAS, "gpu_memory_utilization": 0.2}
+            keys = {"timeouts": {"stall": "4s"}, "aliases": [ALIAS] * (name == self._aliased), "env": env}
+            return {"model": tiny_model(self._folder), **size, **keys}
 
         return {"engines": {"vllm": {"command": self._command}}, "models": {name: model(name) for name in MODELS}}
 
-    def apply(self):
-        self._versions[self._random.choice(MODELS)] += 1
-        code, outcome = self.server.apply(self._folder, self.config())
-        assert code == 0, outcome
+    def run(self, *, requests, faults, faults_for_a_change):
+        """Faults go on until there have been enough of both, so every request is among them."""
+        kinds, numbers = itertools.chain.from_iterable(self._rounds()), itertools.count()
+        changes_due, has_ended, warm = threading.Semaphore(0), threading.Event(), []
+        first = self.own_processes()[0]
+
+        def strike():
+            while not self._has_failed.is_set():
+                with self._choosing:
+                    number, kind = next(numbers), next(kinds)
+                if number >= faults and self.record.requests >= requests:
+                    return
+                if number == faults // 4:
+                    warm.extend((self.memory_bytes(), first.memory_info().rss))
+                if number % faults_for_a_change == 0:
+                    changes_due.release()
+                getattr(self, kind)()
+
+        def change():
+            for kind in itertools.cycle(CHANGES):
+                wait_for(lambda: has_ended.is_set() or changes_due.acquire(blocking=False), timeout=3600)
+                if has_ended.is_set():
+                    return
+                self._change(kind)
+
+        with self._traffic(), ThreadPoolExecutor(AT_ONCE + 1) as pool:
+            changer, *strikers = (pool.submit(self._or_end_the_run, each) for each in (change, *[strike] * AT_ONCE))
+            try:
+                for striker in strikers:
+                    striker.result()
+            finally:
+                has_ended.set()
+            changer.result()
+            self._wait(lambda: self.server.states() == ["ready"] * REPLICAS * len(MODELS))
+        self.record.memory_bytes = warm[0], self.memory_bytes()
+        # Planners come and go with the work, so only the process that lasts is judged.
+        self.record.leaks += ["memory"] * (first.memory_info().rss > warm[1] * MAX_MEMORY_GROWTH)
 
     def kill_engine(self):
-        self._strike_engine("kill_engine", signal.SIGKILL)
+        self._strike_engine("kill_engine", lambda pid: os.kill(pid, signal.SIGKILL))
 
     def freeze_engine(self):
-        self._strike_engine("freeze_engine", signal.SIGSTOP)
+        self._strike_engine("freeze_engine", lambda pid: os.kill(pid, signal.SIGSTOP))
+
+    def spoil_engine(self):
+        self._strike_engine("spoil_engine", lambda pid: Defect(self._folder, pid, "errors").begin())
 
     def kill_node(self):
-        node, _ = self._strike_node("kill_node", signal.SIGKILL)
-        self.add_node(node)
+        self._strike_node("kill_node", signal.SIGKILL, lambda node, _: self.add_node(node))
 
     def freeze_node(self):
-        _, processes = self._strike_node("freeze_node", signal.SIGSTOP)
-        signal_all(processes, signal.SIGCONT)
+        self._strike_node("freeze_node", signal.SIGSTOP, lambda _, processes: signal_all(processes, signal.SIGCONT))
 
-    def wait_until_healed(self):
-        def healed():
-            status = self.server.status()
-            ready = [replica["state"] for replica in status["replicas"]] == ["ready"] * 3 * len(MODELS)
-            return ready and len(status["nodes"]) == len(NODES) + 1
+    def own_processes(self):
+        """The engines are not among them, since they belong to the nodes."""
+        first = psutil.Process(self.server.process.pid)
+        return [first, *first.children(recursive=True)]
 
-        wait_for(healed, PATIENCE_SECONDS, every=0.2)
+    def memory_bytes(self):
+        return self._total(lambda process: process.memory_info().rss)
 
-    def _strike_engine(self, kind, number):
-        pid = self._random.choice(self.server.pids())
-        os.kill(pid, number)
-        self._time(
-            kind, lambda: all(pid not in each["pids"] or each["state"] != "ready" for each in self.server.replicas())
-        )
+    def descriptors(self):
+        return self._total(psutil.Process.num_fds)
 
-    def _strike_node(self, kind, number):
-        """Any node in use that does not hold all of some model."""
-        replicas = self.server.replicas()
-        homes = [{each["ranks"][0]["node"] for each in replicas if each["model"] == model} for model in MODELS]
-        node = self._random.choice(sorted(node for node in set().union(*homes) if {node} not in homes))
-        processes = self._cluster.processes_of(node)
-        signal_all(processes, number)
-        self._time(kind, lambda: node not in [each["name"] for each in self.server.status()["nodes"]])
-        return node, processes
+    def _total(self, measure):
+        total = 0
+        for process in self.own_processes():
+            with suppress(psutil.Error):
+                total += measure(process)
+        return total
+
+    def _rounds(self):
+        """The first is in the order written, so that a short run has every kind."""
+        yield FAULTS
+        while True:
+            yield self._random.sample(FAULTS, len(FAULTS))
+
+    def _or_end_the_run(self, work):
+        try:
+            work()
+        except BaseException:
+            self._has_failed.set()
+            raise
+
+    def _change(self, kind):
+        model = self._random.choice(MODELS)
+        if kind == "roll":
+            self._versions[model] += 1
+        elif kind == "move_alias":
+            self._aliased = next(name for name in MODELS if name != self._aliased)
+        _, outcome = self.server.apply(self._folder, self.config(broken=model if kind == "broken" else None))
+        self.record.changes[kind] += 1
+        if outcome.get("applied") != (kind != "broken") or "internal-error" in codes(outcome):
+            self.record.wrong_outcomes.append((kind, outcome))
+
+    def _strike_engine(self, kind, harm):
+        def strike(pid):
+            with suppress(ProcessLookupError):  # A change may have stopped it just now.
+                harm(pid)
+            self._time(kind, lambda: not any(pid in each["pids"] for each in self._ready()))
+
+        with self._fault(kind, lambda replica: replica["pids"][0], strike) as pid:
+            self._wait(lambda: not is_alive(pid))
+
+    def _strike_node(self, kind, number, mend):
+        processes = []
+
+        def is_in_service(node):
+            return node in [each["name"] for each in self.server.status()["nodes"]]
+
+        def strike(node):
+            processes.extend(self._cluster.processes_of(node))
+            signal_all(processes, number)
+            self._time(kind, lambda: not is_in_service(node))
+
+        with self._fault(kind, _node_of, strike) as node:
+            mend(node, processes)
+            self._wait(lambda: is_in_service(node))
+
+    @contextmanager
+    def _fault(self, kind, target_of, strike):
+        """Its victim's loss leaves every model a ready replica. It has healed once the replicas on it serve again."""
+
+        def choose():
+            with self._choosing:
+                sound = [each for each in self._ready() if not {each["pids"][0], _node_of(each)} & {*self._struck}]
+                for target in map(target_of, self._random.sample(sound, len(sound))):
+                    if {each["model"] for each in sound if target_of(each) != target} == set(MODELS):
+                        self._struck.append(target)
+                        self.record.overlaps[len(self._struck)] += 1
+                        return target, {_name_of(each) for each in sound if target_of(each) == target}
+            return None
+
+        def has_healed():
+            awaited.difference_update(map(_name_of, self._ready()))
+            return not awaited
+
+        with self._turns[SAME_WAY.get(kind, kind)]:
+            target, awaited = self._wait(choose)
+            strike(target)
+            time.sleep(APART_SECONDS)
+        yield target
+        self._wait(has_healed)
+        with self._choosing:
+            self._struck.remove(target)
+
+    def _ready(self):
+        return [each for each in self.server.replicas() if each["state"] == "ready" and each["pids"]]
 
     def _time(self, kind, is_out_of_service):
         began = time.monotonic()
-        wait_for(is_out_of_service)
-        self.tally.seconds_to_leave.setdefault(kind, []).append(time.monotonic() - began)
+        wait_for(is_out_of_service, PATIENCE_SECONDS, every=0.1)
+        self.record.seconds_to_leave[kind].append(time.monotonic() - began)
+
+    def _wait(self, condition):
+        return wait_for(condition, PATIENCE_SECONDS, every=0.25)
 
     @contextmanager
-    def traffic(self, at_least):
-        done, lock, tally = threading.Event(), threading.Lock(), self.tally
+    def _traffic(self):
+        done, lock, record = threading.Event(), threading.Lock(), self.record
 
         def client(seed):
             choose = random.Random(seed)
-            while not done.is_set() or tally.whole + len(tally.broken) < at_least:
-                model, tokens, began = choose.choice(MODELS), choose.randint(5, 40), time.monotonic()
+            while not done.is_set():
+                model, tokens, began = choose.choice((*MODELS, ALIAS)), choose.randint(2, 20), time.monotonic()
                 try:
                     ask = self.server.stream if choose.random() < 0.7 else self.server.ask
                     text = "".join(ask(model, tokens, timeout=PATIENCE_SECONDS))
                 except Exception as failure:  # noqa: BLE001  Whatever it is, it is counted and shown.
-                    text = repr(failure)
+                    text = f"{time.strftime('%X')} {model}: {failure!r}"
                 with lock:
-                    tally.slowest_seconds = max(tally.slowest_seconds, time.monotonic() - began)
-                    tally.whole += text == counted(tokens)
-                    tally.broken += [text] * (text != counted(tokens))
+                    record.slowest_seconds = max(record.slowest_seconds, time.monotonic() - began)
+                    record.whole += text == counted(tokens)
+                    record.broken += [text] * (text != counted(tokens))
 
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(client, seed) for seed in range(CLIENTS)]
             try:
                 yield
-            except BaseException:
-                at_least = 0
-                raise
             finally:
                 done.set()
         for each in clients:
             each.result()
 
 
-def run_chaos(fake_cards, command, folder, *, seed, requests, faults, applies):
-    events = [FAULTS[number % len(FAULTS)] for number in range(faults)] + ["apply"] * applies
-    random.Random(seed).shuffle(events)
+def run_chaos(fake_cards, command, folder, *, seed, **sizes):
     with ray_cluster() as cluster:
         chaos = Chaos(cluster, fake_cards, command, folder, seed)
+        record = chaos.record
+
+        def expect_soon(condition, leak):
+            try:
+                wait_for(condition, PATIENCE_SECONDS, every=0.2)
+            except AssertionError:
+                record.leaks.append(leak)
+
+        def engines():
+            return {start["pid"] for start in starts(folder) if _is_engine(start["pid"])}
+
         cluster.add("head")
         for name in NODES:
             chaos.add_node(name)
         with served(folder, chaos.config(), "--ray", cluster.address, env=cluster.env) as chaos.server:
-            with chaos.traffic(requests):
-                for event in events:
-                    getattr(chaos, event)()
-                    chaos.wait_until_healed()
-                    chaos.tally.done[event] += 1
-            strays = {start["pid"] for start in starts(folder)} - set(chaos.server.pids())
-            chaos.tally.leaked_processes += filter(_is_engine, strays)
-        time.sleep(2)  # Ray's count of used GPUs lags a release.
-        chaos.tally.leaked_processes += filter(_is_engine, (start["pid"] for start in starts(folder)))
-        chaos.tally.leaked_leases = cluster.gpus_in_use()
-    return chaos.tally
+            server, descriptors = chaos.server, chaos.descriptors()
+            chaos.run(**sizes)
+            server.client.close()
+            in_use = {(rank["node"], rank["gpu"]) for replica in server.replicas() for rank in replica["ranks"]}
+            expect_soon(lambda: cluster.gpus_in_use() == len(in_use), "leases, while serving")
+            expect_soon(lambda: engines() == set(server.pids()), "engines, while serving")
+            expect_soon(lambda: chaos.descriptors() <= descriptors + SPARE_DESCRIPTORS, "descriptors")
+            record.descriptors, own = (descriptors, chaos.descriptors()), chaos.own_processes()
+        expect_soon(lambda: not any(is_alive(process.pid) for process in own), "the server's own processes")
+        expect_soon(lambda: not engines(), "engines")
+        expect_soon(lambda: not cluster.gpus_in_use(), "leases")
+    return record
+
+
+def _node_of(replica):
+    return replica["ranks"][0]["node"]
+
+
+def _name_of(replica):
+    return replica["model"], replica["index"]
 
 
 def _is_engine(pid):
     """Over a long run the kernel gives old ids to new processes."""
-    return is_alive(pid) and "scripted_engine" in " ".join(psutil.Process(pid).cmdline())
+    with suppress(psutil.NoSuchProcess):
+        return "scripted_engine" in " ".join(psutil.Process(pid).cmdline())
+    return False

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from moorage.runtime.on_ray.local_cluster import private_home, private_variables
-from moorage.runtime.processes import Process
+from moorage.agent.processes import Process
+from moorage.server.hosts.on_ray.local_cluster import private_home, private_variables
 
 
 class RayCluster:
@@ -35,6 +35,10 @@ class RayCluster:
 
     def gpus_in_use(self):
         return self._ask("gpus_in_use")
+
+    def claims(self):
+        """How many placement groups were ever asked for."""
+        return self._ask("claims")
 
     def take_gpus(self, name, amount):
         """As another job would. Returns the names of the cards that it got."""
@@ -130,6 +134,11 @@ class _Keeper:
         import ray
 
         return ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
+
+    def claims(self):
+        import ray
+
+        return len(ray.util.placement_group_table())
 
     def take_gpus(self, name, amount):
         import ray

@@ -1,9 +1,20 @@
 """Stands in for the `vllm` command where a test is about faults, load or placement rather than models.
 
 It counts: every answer is " 0 1 2 ...", a number a token, and a continued answer goes on from its last number.
-Variables script it: SCRIPTED_DELAY (seconds a token), SCRIPTED_START (seconds to start), SCRIPTED_CRASH (a line to
-print before exiting with code 1), SCRIPTED_RECORD (a folder that gets each start's arguments and environment).
-The prompt `poison` kills it.
+Variables script it:
+
+SCRIPTED_RECORD     a folder that gets each start's arguments and environment
+SCRIPTED_LOG        lines to print as it starts
+SCRIPTED_START      seconds to start
+SCRIPTED_GATE       a `Gate` at which its start waits
+SCRIPTED_CRASH      a line to print before exiting with code 1, in which {max_num_seqs} is filled in
+SCRIPTED_BAD_GPUS   a file of UUIDs; it crashes only on those GPUs
+SCRIPTED_MOST_SEQS  it crashes only when --max-num-seqs is larger
+SCRIPTED_DELAY      seconds a token
+SCRIPTED_TASK       `classify` or `transcribe`, for only that kind's route
+
+The prompt `poison` kills it. The prompt `read for N` fills the cache for N seconds, while no token comes for anyone.
+A `Gate` holds an answer after its first token, and a `Defect` spoils one process while it runs.
 """
 
 import argparse
@@ -15,6 +26,7 @@ import shlex
 import sys
 import time
 import uuid
+import wave
 from pathlib import Path
 
 from aiohttp import web
@@ -39,15 +51,68 @@ def starts(folder):
     )
 
 
+def flag_of(start, flag):
+    return start["argv"][start["argv"].index(flag) + 1]
+
+
 def counted(tokens):
     """The whole answer of this many tokens."""
     return "".join(f" {number}" for number in range(tokens))
+
+
+class Gate:
+    """Engines wait at it, in a start or in an answer, until the test opens it."""
+
+    def __init__(self, path):
+        self._path, self._log = Path(path), Path(f"{path}.arrivals")
+        self.start = {"SCRIPTED_GATE": str(path)}
+        """For a model's `env`."""
+        self.answer = {"user": f"wait at {path}"}
+        """For a request's fields."""
+
+    def open(self):
+        self._path.touch()
+
+    def arrivals(self):
+        """The engine's pid, for each start or answer that has come this far."""
+        return list(map(int, self._log.read_text().split())) if self._log.exists() else []
+
+    async def wait(self):
+        with self._log.open("a") as log:
+            print(os.getpid(), file=log)
+        while not self._path.exists():
+            await asyncio.sleep(0.05)
+
+
+class Defect:
+    """Of the process `pid` that records into `folder`. The kinds are `errors` (500s) and `bad-metrics`."""
+
+    def __init__(self, folder, pid, kind):
+        self._path = Path(folder, f"{pid}.{kind}")
+
+    def begin(self):
+        self._path.touch()
+
+    def times_shown(self):
+        return self._path.stat().st_size
+
+    @classmethod
+    def shows(cls, kind):
+        """Asked by the engine itself, each time that it could."""
+        folder = os.environ.get("SCRIPTED_RECORD")
+        if not (folder and (path := cls(folder, os.getpid(), kind)._path).exists()):
+            return False
+        with path.open("a") as count:
+            count.write(".")
+        return True
 
 
 class Engine:
     def __init__(self, name):
         self.name = name
         self.generated = 0
+        self.cache_usage = 0.25
+        self.reading = asyncio.Lock()
         self.delay = float(os.environ.get("SCRIPTED_DELAY", 0))
 
     @web.middleware
@@ -61,9 +126,10 @@ class Engine:
         return web.Response()
 
     async def metrics(self, request):
+        usage = None if Defect.shows("bad-metrics") else self.cache_usage
         lines = [
             f'vllm:generation_tokens_total{{engine="0"}} {self.generated}',
-            'vllm:kv_cache_usage_perc{engine="0"} 0.25',
+            f'vllm:kv_cache_usage_perc{{engine="0"}} {usage}',
             'vllm:cache_config_info{kv_cache_size_tokens="4096"} 1.0',
         ]
         return web.Response(text="\n".join(lines))
@@ -72,20 +138,35 @@ class Engine:
         data = [{"object": "embedding", "index": 0, "embedding": [1.0, 0.0]}]
         return web.json_response({"object": "list", "model": self.name, "data": data})
 
+    async def classify(self, request):
+        return web.json_response({"data": [{"index": 0, "probs": [0.5, 0.5]}]})
+
+    async def transcribe(self, request):
+        form = await request.post()
+        with wave.open(form["file"].file, "rb") as sound:
+            return web.json_response({"text": "."}, status=200 if sound.getnframes() and form["model"] else 400)
+
     async def generate(self, request):
         body = await request.json()
         chat = "messages" in body
         said = str(body["messages"][-1]["content"] if chat else body["prompt"])
         if "poison" in json.dumps(body):
             os._exit(1)
+        if Defect.shows("errors"):
+            return web.json_response({"error": {"message": "the engine is broken", "code": 500}}, status=500)
+        async with self.reading:
+            for _ in range(10 * sum(map(int, re.findall(r"^read for (\d+)", said)))):
+                await asyncio.sleep(0.1)
+                self.cache_usage += 0.001
         so_far = re.findall(r" (\d+)", said) if not chat or body.get("continue_final_message") else []
         first = int(so_far[-1]) + 1 if so_far else 0
         count = body.get("max_completion_tokens") or body.get("max_tokens") or DEFAULT_TOKENS
         usage = {"prompt_tokens": 5 + first, "completion_tokens": count, "total_tokens": 5 + first + count}
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.name}
+        tokens = self._tokens(first, count, map(Gate, re.findall(r"^wait at (.+)", body.get("user", ""))))
         if body.get("stream"):
-            return await self._stream(request, body, head, self._tokens(first, count), usage)
-        text = "".join([token async for token in self._tokens(first, count)])
+            return await self._stream(request, body, head, tokens, usage)
+        text = "".join([token async for token in tokens])
         content = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
         choice = {"index": 0, **content, "finish_reason": "length"}
         kind = "chat.completion" if chat else "text_completion"
@@ -113,16 +194,25 @@ class Engine:
         await response.write(b"data: [DONE]\n\n")
         return response
 
-    async def _tokens(self, first, count):
+    async def _tokens(self, first, count, gates):
         for number in range(first, first + count):
             await asyncio.sleep(self.delay)
             self.generated += 1
             yield f" {number}"
+            if gate := next(gates, None):
+                await gate.wait()
+
+
+def _crash_if_scripted(max_num_seqs):
+    last_words, bad_gpus, most = (os.environ.get(f"SCRIPTED_{name}") for name in ("CRASH", "BAD_GPUS", "MOST_SEQS"))
+    on_good_gpu = bad_gpus and os.environ["CUDA_VISIBLE_DEVICES"] not in Path(bad_gpus).read_text().split()
+    if last_words and not on_good_gpu and not (most and int(max_num_seqs) <= int(most)):
+        sys.exit(last_words.replace("{max_num_seqs}", str(max_num_seqs)))
 
 
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    for flag in ("--served-model-name", "--host", "--port"):
+    for flag in ("--served-model-name", "--host", "--port", "--max-num-seqs"):
         parser.add_argument(flag)
     parser.add_argument("--headless", action="store_true")
     args, _ = parser.parse_known_args()
@@ -132,9 +222,11 @@ def main():
         partial.write_text(json.dumps({**record, "argv": sys.argv[1:], "env": dict(os.environ)}))
         partial.rename(partial.with_suffix(".start"))
     print(f"scripted engine for {args.served_model_name}, key {os.environ.get('VLLM_API_KEY')}")
+    print(os.environ.get("SCRIPTED_LOG", ""))
     time.sleep(float(os.environ.get("SCRIPTED_START", 0)))
-    if last_words := os.environ.get("SCRIPTED_CRASH"):
-        sys.exit(last_words)
+    if gate := os.environ.get("SCRIPTED_GATE"):
+        asyncio.run(Gate(gate).wait())
+    _crash_if_scripted(args.max_num_seqs)
     while args.headless:
         time.sleep(60)
 
@@ -142,9 +234,17 @@ def main():
     app = web.Application(middlewares=[engine.require_key])
     app.router.add_get("/health", engine.health)
     app.router.add_get("/metrics", engine.metrics)
-    app.router.add_post("/v1/embeddings", engine.embed)
-    app.router.add_post("/v1/completions", engine.generate)
-    app.router.add_post("/v1/chat/completions", engine.generate)
+    routes = {
+        None: {
+            "/v1/embeddings": engine.embed,
+            "/v1/completions": engine.generate,
+            "/v1/chat/completions": engine.generate,
+        },
+        "classify": {"/classify": engine.classify},
+        "transcribe": {"/v1/audio/transcriptions": engine.transcribe},
+    }
+    for path, handler in routes[os.environ.get("SCRIPTED_TASK")].items():
+        app.router.add_post(path, handler)
     web.run_app(app, host=args.host, port=int(args.port), print=None, handler_cancellation=True, shutdown_timeout=1)
 
 

@@ -13,6 +13,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -27,12 +28,17 @@ ADMIN_TOKEN = "admin-token-for-tests"
 
 
 def moorage(*words, env=None, timeout=120):
-    env = {**os.environ, "COLUMNS": "200", "MOORAGE_ADMIN_TOKEN": ADMIN_TOKEN, **(env or {})}
-    return subprocess.run([MOORAGE, *map(str, words)], env=env, capture_output=True, text=True, timeout=timeout)
+    words = [MOORAGE, *map(str, words)]
+    return subprocess.run(words, env=_environment(env), capture_output=True, text=True, timeout=timeout)
+
+
+def _environment(more=None):
+    return {**os.environ, "COLUMNS": "200", "MOORAGE_ADMIN_TOKEN": ADMIN_TOKEN, **(more or {})}
 
 
 def codes(report):
-    return [finding["code"] for finding in report["findings"]]
+    """Less the note that every plan on the scripted engine has, since that is a wrapper."""
+    return [finding["code"] for finding in report["findings"] if finding["code"] != "engine-not-asked"]
 
 
 @contextmanager
@@ -50,8 +56,8 @@ def traffic(*requests, clients=2):
             yield answers
         finally:
             done.set()
-        for run in runs:
-            run.result()
+            for run in runs:  # Also when the block has raised, since it may have waited for answers in vain.
+                run.result()
 
 
 def wait_for(condition, timeout=60, every=0.05):
@@ -61,6 +67,21 @@ def wait_for(condition, timeout=60, every=0.05):
         assert time.monotonic() < deadline, f"still not so after {timeout} s"
         time.sleep(every)
     return value
+
+
+def wait_for_more(answers, count=10):
+    """Lets `traffic` show what it meets in the present state."""
+    enough = len(answers) + count
+    wait_for(lambda: len(answers) >= enough)
+
+
+def streams_on_every_engine(server, model, gate):
+    """Streams of 8 tokens that wait at the scripted engine's gate."""
+    engines, streams = set(server.pids(model)), []
+    while set(gate.arrivals()) != engines:
+        streams.append(server.stream(model, 8, **gate.answer))
+        wait_for(lambda: len(gate.arrivals()) == len(streams))
+    return streams
 
 
 def is_alive(pid):
@@ -100,6 +121,22 @@ def tiny_model(folder):
     return str(model)
 
 
+class Applying:
+    """A `moorage apply` that may still be running."""
+
+    def __init__(self, process, output):
+        self.process, self._output = process, output
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def exit_code(self):
+        """Waits for it."""
+        wait_for(lambda: self.process.poll() is not None)
+        return self.process.returncode
+
+
 class Served:
     def __init__(self, process, url, output):
         self.process, self.url, self._output = process, url, output
@@ -129,6 +166,15 @@ class Served:
 
     def pids(self, model=None):
         return [pid for replica in self.replicas(model) for pid in replica["pids"]]
+
+    def states(self, model=None):
+        return [replica["state"] for replica in self.replicas(model)]
+
+    def gpus(self, model):
+        return [rank["gpu"] for replica in self.replicas(model) for rank in replica["ranks"]]
+
+    def model(self, name):
+        return next(model for model in self.status()["models"] if model["name"] == name)
 
     def wait_until_ready(self, timeout=400):
         """Until every replica is, not only one of each model."""
@@ -160,6 +206,23 @@ class Served:
             done = self.run("apply", write_config(other, config), "--json", *flags, timeout=400)
         return done.returncode, json.loads(done.stdout)
 
+    @contextmanager
+    def applying(self, folder, config, *flags):
+        """`apply` in the background, for as long as the block lasts."""
+        with tempfile.TemporaryDirectory(dir=folder) as other:
+            output = Path(other) / "apply.log"
+            words = [MOORAGE, "apply", write_config(other, config), *flags, "--url", self.url]
+            with output.open("w") as log:
+                # A test run that a shell put in the background ignores SIGINT, and its children would too.
+                heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+                process = subprocess.Popen(words, env=_environment(), stdout=log, stderr=log, preexec_fn=heed)
+            try:
+                yield Applying(process, output)
+            finally:
+                process.kill()
+                process.wait()
+                print(output.read_text())
+
     def run(self, *words, **options):
         """Another command, such as `status`, aimed at this server."""
         return moorage(*words, "--url", self.url, **options)
@@ -171,10 +234,9 @@ def served(folder, config, *flags, env=None, wait=True, command=MOORAGE):
     target = write_config(folder, config) if isinstance(config, dict) else config
     port = free_port()
     output = Path(folder) / f"serve-{port}.log"
-    env = {**os.environ, "COLUMNS": "200", "MOORAGE_ADMIN_TOKEN": ADMIN_TOKEN, **(env or {})}
     with output.open("w") as log:
         words = [command, "serve", str(target), "--port", str(port), *map(str, flags)]
-        process = subprocess.Popen(words, env=env, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(words, env=_environment(env), cwd=folder, stdout=log, stderr=subprocess.STDOUT)
     server = Served(process, f"http://127.0.0.1:{port}", output)
     try:
         if wait:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import SplitResult, urlencode, urlsplit
 
-from moorage.gateway.access import is_loopback, secret_from
-from moorage.gateway.token_file import ADMIN_TOKEN_VARIABLE, token_path
-from moorage.runtime.journal import LogLine
+from moorage.gateway.admit.access import is_loopback, secret_from
+from moorage.gateway.admit.token_file import ADMIN_TOKEN_VARIABLE, token_path
 from moorage.spec.findings import CannotRunError, Code, InputError, error
-from moorage.spec.status import Status
+from moorage.spec.status import LogLine, Status
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 TIMEOUT_SECONDS = 10

@@ -7,19 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from moorage.engines.installations import findings_about, found_or_newest
+from moorage.engines.vllm.engine import Vllm
 from moorage.formats.form import Deployment, Engine, Skipped
 from moorage.formats.judging.fit import as_run
+from moorage.formats.judging.names import awaits_answer
 from moorage.formats.judging.server import Server, model_config, model_keys
 from moorage.formats.judging.verdict import Check, judge
 from moorage.formats.reading import read_command, read_files
 from moorage.formats.sources import at_engine, folder_not_here, is_gguf, source_of
-from moorage.runtime.installed import installed_engines
 from moorage.sizing.hub import read_model
-from moorage.sizing.profiles import NEWEST_VLLM, profile_for
 from moorage.sizing.shape import ModelShape
 from moorage.spec.cluster import Cluster
-from moorage.spec.config import Config
+from moorage.spec.config import Engines
 from moorage.spec.findings import InputError
+from moorage.spec.installation import Installation
 
 READERS = 8
 K = TypeVar("K")
@@ -55,19 +57,28 @@ def _check(deployment: Deployment, cluster: Cluster | None, version: str | None,
     engines = {id(engine): engine for engine in deployment.engines()}
     on_host = {id(engine) for each in deployment.containers() if each.platform == "host" for engine in each.engines}
     unnamed = [key for key, engine in engines.items() if not (version or engine.version)]
-    installed = installed_engines(Config(models={})).get("vllm") if on_host.intersection(unnamed) else None
-    assumed = {key: installed if installed and key in on_host else NEWEST_VLLM for key in unnamed}
+    here = found_or_newest(Vllm, Engines()) if on_host.intersection(unnamed) else None
+    assumed = {key: Vllm.found_or_assumed(here if key in on_host else None) for key in unnamed}
 
     def server_of(engine: Engine) -> Server:
         model = model_config(engine, model_keys(engine) | {"model": source_of(engine, folders)})
-        return Server(engine, model, profile_for("vllm", version or engine.version or assumed[id(engine)]))
+        if not (named := version or engine.version):
+            return Server(engine, model, assumed[id(engine)])
+        return Server(engine, model, Vllm.at(Installation(named, assumed=engine.version_is_guessed and not version)))
 
     servers = _all_or_none(server_of, engines)
     shapes = _all_or_none(_shape_of, {_source_key(each): each for each in servers.values() if not is_gguf(each.engine)})
-    servers |= {key: as_run(each, shape) for key, each in servers.items() if (shape := shapes.get(_source_key(each)))}
+    servers = {key: replace(each, shape=shapes.get(_source_key(each))) for key, each in servers.items()}
+    if any(map(awaits_answer, servers.values())):
+        Vllm.ask(Engines())
+        here = found_or_newest(Vllm, Engines())
+        asked = Vllm.found_or_assumed(here)
+        servers |= {key: replace(servers[key], vllm=asked) for key in on_host.intersection(unnamed)}
+    servers |= {key: as_run(each, each.shape) for key, each in servers.items() if each.shape}
     why = "the deployment names none; pass --engine-version"
-    skipped = [Skipped(f"any release of vLLM but {release}", why) for release in assumed.values()]
-    return judge(replace(deployment, skipped=(*deployment.skipped, *skipped)), servers, cluster)
+    skipped = [Skipped(f"any release of vLLM but {each.version}", why) for each in assumed.values()]
+    findings = (*deployment.findings, *(findings_about(Vllm, here) if here else ()))
+    return judge(replace(deployment, findings=findings, skipped=(*deployment.skipped, *skipped)), servers, cluster)
 
 
 def _all_or_none(read: Callable[[T], R], items: Mapping[K, T]) -> dict[K, R]:

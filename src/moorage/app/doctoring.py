@@ -1,46 +1,40 @@
 """`doctor`: what this machine or a cluster shows and lacks; or the cause in an engine's log."""
 
-import asyncio
-from dataclasses import replace
 from pathlib import Path
 
-from moorage.app.hosting import open_host
-from moorage.engines.causes import find_cause
-from moorage.runtime.agent import Agent
-from moorage.runtime.diagnosis import diagnose
-from moorage.runtime.host import Host, NodeError
-from moorage.spec.checkup import Checkup, NodeFacts
+from moorage.agent.diagnosis import (
+    broken_on,
+    diagnose,
+    installation_diagnosis,
+    unfit_node_findings,
+    unusable_gpu_findings,
+)
+from moorage.engines.registry import ENGINES, engine_at
+from moorage.server.hosts.choice import open_host
+from moorage.spec.checkup import Checkup
+from moorage.spec.cluster import Cluster
 from moorage.spec.config import Config
-from moorage.spec.findings import CannotRunError, Code, InputError, Location, error
+from moorage.spec.failure import Failure, WouldFit
+from moorage.spec.findings import Code, InputError, Location, error
+from moorage.spec.measurement import Measurement
 from moorage.spec.units import MIB
 
 MAX_LOG_BYTES = 16 * MIB
-EXAMINE_SECONDS = 90
 
 
 def check_nodes(config: Config | None, ray: str | None) -> Checkup:
     config = config or Config(models={})
     with open_host(ray, None, None, tell=lambda _: None) as host:
-        names = [node.name for node in host.survey(config).nodes]
-        try:
-            nodes = asyncio.run(asyncio.wait_for(_examine(host, names, config), EXAMINE_SECONDS))
-        except (NodeError, TimeoutError) as cause:
-            raise CannotRunError(error(Code.NODE_LOST, f"a node stopped answering: {cause or 'in time'}")) from cause
-        # On one machine the host has nothing to add to the diagnosis.
-        findings = dict.fromkeys((*diagnose(nodes), *(host.findings if ray else ())))
-        return Checkup(tuple(findings), tuple(nodes))
-
-
-async def _examine(host: Host, names: list[str], config: Config) -> list[NodeFacts]:
-    doors = {name: (host.address_of(name), await host.call(name, Agent.open_door)) for name in names}
-
-    async def one(name: str) -> NodeFacts:
-        facts = await host.call(name, Agent.examine, config)
-        peers = {peer: door for peer, door in doors.items() if peer != name}
-        cannot_reach = await host.call(name, Agent.knock, peers)
-        return replace(facts, name=name, ray_gpus=host.gpus_counted_on(name), cannot_reach=cannot_reach)
-
-    return await asyncio.gather(*map(one, names))
+        host.survey([config])  # Only nodes that were surveyed are asked.
+        host.installations(config, ask=True)
+        survey = host.survey([config])
+        nodes = host.examine(config)
+    cluster = Cluster(tuple(each.node for each in survey.nodes))
+    # On one machine the host has nothing else to add to the diagnosis.
+    noticed = survey.findings if ray else unusable_gpu_findings(cluster, config)
+    on_engines = (*installation_diagnosis(cluster), *unfit_node_findings(cluster))
+    findings = dict.fromkeys((*diagnose(nodes, broken_on(cluster.nodes)), *on_engines, *noticed))
+    return Checkup(tuple(findings), tuple(nodes))
 
 
 def explain_log(file: str) -> Checkup:
@@ -52,8 +46,21 @@ def explain_log(file: str) -> Checkup:
     if len(content) > MAX_LOG_BYTES:
         message = f"{file} is larger than the limit of {MAX_LOG_BYTES // MIB} MiB"
         raise InputError(error(Code.LIMIT_EXCEEDED, message, "give the part from the last start on: tail -n 5000"))
-    found = find_cause(content.decode("utf-8-sig", errors="replace").split("\n"))
-    if found is None:
-        return Checkup(())
+    found = _read_by_any_engine(content.decode("utf-8-sig", errors="replace").split("\n"))
+    if not isinstance(found, Failure):
+        return Checkup((), measured=found)
     message = "\n".join(filter(None, (found.summary, found.quote)))
-    return Checkup((error(found.code, message, *filter(None, [found.advice]), location=Location(file, found.line)),))
+    finding = error(found.code, message, *filter(None, [found.advice]), location=Location(file, found.line))
+    return Checkup((finding,), measured=found.measured)
+
+
+def _read_by_any_engine(lines: list[str]) -> Measurement | Failure | None:
+    """Only the engine that wrote a log finds figures in it. With none, the preferred engine's reading stands."""
+    readings = [engine_at(name).parse_log(lines) for name in ENGINES]
+    return next(filter(_has_figures, readings), readings[0])
+
+
+def _has_figures(reading: Measurement | Failure | None) -> bool:
+    if isinstance(reading, Failure):
+        return reading.measured is not None or reading.would_fit != WouldFit()
+    return reading is not None

@@ -1,18 +1,15 @@
 """Estimating: one model's memory on one kind of card."""
 
 from dataclasses import replace
-from importlib import metadata
 from typing import Any
 
-from moorage.planning.rules import judge_settings
-from moorage.runtime.installed import installed_engines
-from moorage.sizing.estimate import Estimate, make_estimate
+from moorage.app.planning import assumed_installation
+from moorage.engines.installations import findings_about
+from moorage.engines.registry import engines_for
+from moorage.planning.estimate import Estimate, make_estimate
 from moorage.sizing.hub import read_model
-from moorage.sizing.profiles import Profile, profile_for
-from moorage.sizing.settings import settings_for
 from moorage.spec.catalogue import find_card
 from moorage.spec.cluster import Card
-from moorage.spec.config import Config
 from moorage.spec.config_file import load_config
 from moorage.spec.findings import Code, InputError, Location, error
 from moorage.spec.units import MIB, parse_size
@@ -28,14 +25,22 @@ def estimate(
     """
     config = load_config({"models": {model: {"model": model, **settings}}})
     [(name, entry)] = config.models.items()
-    card, profile = _card(gpu, gpu_memory), _profile(config, entry.engine, engine_version)
+    card, kind = _card(gpu, gpu_memory), engines_for(entry.engine)[0]
+    installation = assumed_installation(kind, config, engine_version)
+    engine = kind.at(installation)
     try:
         shape = read_model(entry)
     except InputError as unreadable:
         raise InputError(*(replace(finding, model=name) for finding in unreadable.findings)) from None
-    chosen = settings_for(entry, shape, profile, card)
-    found = make_estimate(name, entry, shape, profile, chosen, card)
-    return replace(found, findings=(*judge_settings(name, shape, profile, chosen, card), *found.findings))
+    if engine.awaits_answer(entry, shape):
+        kind.ask(config.engines)
+        installation = assumed_installation(kind, config, engine_version)
+        engine = kind.at(installation)
+    chosen = engine.settings(entry, shape, card)
+    found = make_estimate(name, entry, shape, engine, chosen, card)
+    rules = (*engine.check_model(name, entry, shape), *engine.check(name, shape, chosen, card))
+    about_starting = (each for each in rules if each.code not in (Code.PARSER_MISSING, Code.REASONING_NOT_PARSED))
+    return replace(found, findings=(*about_starting, *found.findings, *findings_about(kind, installation)))
 
 
 def _card(name: str, memory: int | str | None) -> Card:
@@ -52,9 +57,3 @@ def _card(name: str, memory: int | str | None) -> Card:
     except ValueError as cause:
         advice = "--gpu-memory gives any card's total, as torch reports it"
         raise InputError(error(Code.UNKNOWN_CARD, str(cause), advice, location=Location(path="gpu"))) from None
-
-
-def _profile(config: Config, engine: str, version: str | None) -> Profile:
-    if engine == "builtin":
-        return profile_for("builtin", metadata.version("moorage"))
-    return profile_for("vllm", version or installed_engines(config).get("vllm"))

@@ -6,17 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from moorage.agent.hardware import detect_cluster
 from moorage.app.planning import plan
-from moorage.engines.releases import too_old
+from moorage.engines.registry import engines_for
+from moorage.engines.vllm.engine import Vllm
 from moorage.formats.writers import compose
 from moorage.formats.writers.job import Job, is_folder
 from moorage.formats.writers.kubernetes import lws
 from moorage.formats.writers.ray_serve import config_file as ray_serve
-from moorage.runtime.hardware import detect_cluster
-from moorage.runtime.pinning import pin_sources
+from moorage.planning.launching import launch_errors
+from moorage.server.pinning import pin_sources
 from moorage.spec.cluster import Cluster
 from moorage.spec.config import Config, ModelConfig
-from moorage.spec.findings import Code, Finding, InputError, Report, Severity, Verdict, error
+from moorage.spec.findings import Code, Finding, Fix, InputError, Report, Severity, Verdict, error
 from moorage.spec.plan import Plan
 
 _WRITERS = {"lws": lws, "compose": compose, "ray-serve": ray_serve}
@@ -49,18 +51,29 @@ def export(
         return Export(refusals)
     if engine_version is None and (tagged := _RELEASE_IN_IMAGE.search(image or "")):
         engine_version = tagged[1]
-    # The engine comes with the image, so what is installed on these nodes plays no part.
+    # The engine, and perhaps a newer libcuda, come with the image, so what is installed on these nodes plays no part.
     nodes = (detect_cluster(config) if cluster is None else cluster).nodes
-    planned = plan(config, Cluster(tuple(replace(node, engines=None) for node in nodes)), engine_version=engine_version)
+    described = Cluster(tuple(replace(node, installations=None, cuda=None) for node in nodes))
+    planned = plan(config, described, engine_version=engine_version)
     if planned.verdict is Verdict.FAILS:
         return Export(planned.findings)
 
     config = _with_absolute_folders(config)
     writer, job = _WRITERS[target], Job(config, planned, image, _tokenizer_commits(config, planned))
-    own = _once_each([*too_old(config, job.replicas), *writer.findings(job)])
+    own = _once_each([*launch_errors(config, job.replicas), *writer.findings(job)])
     if refusals := tuple(finding for finding in own if finding.severity is Severity.ERROR):
         return Export((*refusals, *planned.findings))
+    if image is not None and engine_version is None:
+        own.append(_release_assumed(image, job.release))
     return Export((*planned.findings, *own), writer.text(job))
+
+
+def _release_assumed(image: str, release: str) -> Finding:
+    message = (
+        f"{image} does not say which vLLM it holds, so the export is for {release}\n"
+        "Another release may size its cache differently, or lack one of the flags."
+    )
+    return Finding(Code.ENGINE_NOT_ASKED, Severity.NOTE, message, fixes=(Fix("name it with --engine-version"),))
 
 
 def _check_request(target: str, image: str | None) -> None:
@@ -88,7 +101,7 @@ def _not_for_vllm(config: Config) -> tuple[Finding, ...]:
             location=config.locate("models", name, "engine"),
         )
         for name, model in config.placed_models.items()
-        if model.engine == "builtin"
+        if Vllm not in engines_for(model.engine)
     )
 
 

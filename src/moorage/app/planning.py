@@ -1,23 +1,21 @@
 """Planning: reads the models and the hardware, and hands them to the planner."""
 
-import json
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from importlib import metadata
 
+from moorage.agent.diagnosis import driver_findings, unusable_gpu_findings
+from moorage.agent.hardware import detect_cluster
+from moorage.engines.installations import found_or_newest
+from moorage.engines.protocol import Engine
+from moorage.engines.registry import DEFAULT_ENGINE, ENGINES, ask_engines, detect_engines
+from moorage.planning.launching import launch_errors
 from moorage.planning.planner import make_plan
 from moorage.planning.problem import Problem
-from moorage.runtime.hardware import detect_cluster, installed_engines
-from moorage.sizing.hub import read_model
-from moorage.sizing.profiles import profile_for
-from moorage.sizing.shape import ModelShape
+from moorage.sizing.hub import read_shapes
 from moorage.spec.cluster import Cluster
-from moorage.spec.config import Config, ModelConfig
-from moorage.spec.findings import Finding, InputError, Location
+from moorage.spec.config import Config
+from moorage.spec.findings import Code
+from moorage.spec.installation import Installation
 from moorage.spec.plan import Plan
-
-READERS = 8
-_SOURCE_KEYS = {"model", "revision", "hf_overrides", "adapters", "runner", "trust_remote_code"}
 
 
 def plan(
@@ -29,51 +27,44 @@ def plan(
     `allow_partial` keeps what fits, by priority. `engine_version` is the vLLM release to size for.
     """
     if engine_version is not None:
-        engine_version = profile_for("vllm", engine_version).version
+        engine_version = DEFAULT_ENGINE.at(Installation(engine_version)).version
     shapes = read_shapes(config)
     cluster = detect_cluster(config) if cluster is None else cluster
     problem = Problem(config, _with_engines(config, cluster, engine_version), shapes)
-    return replace(make_plan(problem, allow_partial=allow_partial), cluster=cluster)
+    if problem.awaits_answers:
+        problem = replace(problem, cluster=_with_engines(config, _with_answers(config, cluster), engine_version))
+    planned = make_plan(problem, allow_partial=allow_partial)
+    # A release that is too old to be started is still sized. An installation that lacks one of our flags is refused.
+    refusals = launch_errors(config, (*planned.replicas, *planned.on_demand), problem.cluster.nodes)
+    lacking = [each for each in refusals if each.code is Code.FLAG_UNKNOWN]
+    broken = [finding for node in cluster.nodes for finding in driver_findings(node.driver_problem)]
+    findings = (*lacking, *planned.findings, *broken, *unusable_gpu_findings(cluster, config))
+    return replace(planned, findings=findings, cluster=cluster)
 
 
-def _with_engines(config: Config, cluster: Cluster, engine_version: str | None) -> Cluster:
-    """Described nodes have both engines, and a release that was asked for stands in for the installed one."""
-    asked = {"vllm": engine_version} if engine_version else {}
-    described = {}
-    if any(node.engines is None for node in cluster.nodes):
-        vllm = engine_version or profile_for("vllm", installed_engines(config).get("vllm")).version
-        described = {"vllm": vllm, "builtin": metadata.version("moorage")}
-    nodes = (
-        replace(node, engines=described if node.engines is None else {**node.engines, **asked})
-        for node in cluster.nodes
-    )
+def assumed_installation(engine: type[Engine], config: Config, engine_version: str | None) -> Installation:
+    """For hardware that is only described: the release that was asked for, else this machine's, else the newest."""
+    if engine_version and engine is DEFAULT_ENGINE:
+        return Installation(engine_version)
+    return found_or_newest(engine, config.engines)
+
+
+def _with_answers(config: Config, cluster: Cluster) -> Cluster:
+    """Asks this machine's engines. Their answer holds for each node that was found to have the same ones."""
+    unasked = detect_engines(config.engines)
+    answered = ask_engines(config.engines)
+    nodes = (replace(node, installations=answered) if node.installations == unasked else node for node in cluster.nodes)
     return Cluster(tuple(nodes))
 
 
-def read_shapes(config: Config) -> dict[str, ModelShape]:
-    """Each source is read once, and all errors are raised together."""
-    reads: dict[str, Future[ModelShape]] = {}
-    with ThreadPoolExecutor(READERS) as readers:
-        for model in config.placed_models.values():
-            if _source_of(model) not in reads:
-                reads[_source_of(model)] = readers.submit(read_model, model)
-    shapes, findings = {}, []
-    for name, model in config.placed_models.items():
-        try:
-            shapes[name] = reads[_source_of(model)].result()
-        except InputError as unreadable:
-            findings += [_located(finding, name, config) for finding in unreadable.findings]
-    if findings:
-        raise InputError(*findings)
-    return shapes
-
-
-def _source_of(model: ModelConfig) -> str:
-    return json.dumps(model.model_dump(include=_SOURCE_KEYS), sort_keys=True)
-
-
-def _located(finding: Finding, name: str, config: Config) -> Finding:
-    location: Location = finding.location
-    if location.file is None:
-        location = config.locate("models", name, location.path or "model")
-    return replace(finding, model=finding.model or name, location=location)
+def _with_engines(config: Config, cluster: Cluster, engine_version: str | None) -> Cluster:
+    """Described nodes have every engine, and a release that was asked for stands in for the installed one."""
+    asked = {DEFAULT_ENGINE.name: Installation(engine_version)} if engine_version else {}
+    described = {}
+    if any(node.installations is None for node in cluster.nodes):
+        described = {name: assumed_installation(engine, config, engine_version) for name, engine in ENGINES.items()}
+    nodes = (
+        replace(node, installations=described if node.installations is None else {**node.installations, **asked})
+        for node in cluster.nodes
+    )
+    return Cluster(tuple(nodes))

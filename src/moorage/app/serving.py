@@ -1,4 +1,4 @@
-"""Serving: a gateway and a controller on an event loop of their own."""
+"""Serving: a gateway and a controller, on threads of their own."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from moorage.spec.config import Config
 from moorage.spec.findings import CannotRunError
 
 if TYPE_CHECKING:
-    from moorage.app.service import Service
+    from moorage.server.service import Service
 
 
 class Server:
@@ -24,7 +24,7 @@ class Server:
         return self._service.url
 
     def close(self) -> None:
-        """Let open requests finish, stop every engine, and give back every card."""
+        """Let open requests finish, stop every engine, and give back every GPU."""
         self._service.stop()
         self._service.ended.result()
 
@@ -53,13 +53,13 @@ def serve(
     running. With `allow_partial` it is enough that one model answers. Inside a Ray actor that holds
     GPUs, it uses those and asks Ray for no more.
     """
-    from moorage.app.service import Options, Service
+    from moorage.server.service import Options, Service
 
     key_file = None if api_key_file is None else Path(api_key_file)
     options = Options(host, port, ray, wait_for_nodes, rehearse, allow_partial, key_file, allow_unauthenticated)
     service = Service(config, options)
     try:
-        if (failures := service.settled.result()) and not allow_partial:
+        if (failures := service.settled.result().failures) and not allow_partial:
             raise CannotRunError(*failures)
     except BaseException:
         service.stop(at_once=True)

@@ -82,6 +82,11 @@ class Batcher(ContinuousBatchingManager):
         return self._processor.cache.max_single_request_tokens
 
     @property
+    def cache_bytes(self) -> int:
+        cache = self._processor.cache
+        return int((cache.num_sectors + SPARE_SECTORS) * cache.bytes_per_sector)
+
+    @property
     def cache_usage(self) -> float:
         """The share of the cache that requests hold. Pages kept only in case a prompt comes again count as free."""
         cache = self._processor.cache

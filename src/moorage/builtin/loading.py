@@ -1,5 +1,6 @@
 """Models and tokenizers from a folder, with transformers' refusals turned into start-up errors."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -8,6 +9,7 @@ from unittest import mock
 
 import torch
 from safetensors import SafetensorError
+from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.distributed.configuration_utils import DistributedConfig
 
@@ -54,6 +56,12 @@ def load_encoder(settings: Settings, folder: Path, device: torch.device) -> Any:
     return _load_weights(AutoModel, settings, folder, config, device_map=device)
 
 
+def weights_bytes(model: Any) -> int:
+    """This rank's part of the parameters, with the buffers."""
+    tensors = (*model.parameters(), *model.buffers())
+    return sum((each.to_local() if isinstance(each, DTensor) else each).nbytes for each in tensors)
+
+
 def generation_defaults(model: Any, tokenizer: Any) -> GenerationDefaults:
     written = model.generation_config.to_diff_dict()
     eos = written.get("eos_token_id")
@@ -94,14 +102,12 @@ def _check_split(config: Any, ranks: int) -> None:
 
 
 def _load_weights(auto_class: Any, settings: Settings, folder: Path, config: Any, **placement: Any) -> Any:
+    options = {"config": config, "dtype": getattr(torch, settings.dtype), **placement}
     with _naming_failures(f"the {config.model_type} model in {folder}", f"check the folder, or {USE_VLLM}"):
+        if settings.dummy_weights:
+            return _with_dummy_weights(auto_class, settings, options).eval().requires_grad_(False)
         model, report = auto_class.from_pretrained(
-            folder,
-            config=config,
-            dtype=getattr(torch, settings.dtype),
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-            **placement,
+            folder, trust_remote_code=settings.trust_remote_code, output_loading_info=True, **options
         )
     # transformers fills missing weights with noise. BERT's pooler is often left out, and never used here.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
@@ -110,6 +116,15 @@ def _load_weights(auto_class: Any, settings: Settings, folder: Path, config: Any
             f"check that runner: {settings.runner} suits this model"
         )
     return model.eval().requires_grad_(False)
+
+
+def _with_dummy_weights(auto_class: Any, settings: Settings, options: dict[str, Any]) -> Any:
+    """An empty checkpoint, loaded the usual way, so that the noise that fills it is placed and split the usual way."""
+    with torch.device("meta"):
+        empty = auto_class.from_config(options["config"], trust_remote_code=settings.trust_remote_code)
+    # The report would list every tensor as missing.
+    with mock.patch.object(logging.getLogger("transformers.modeling_utils"), "disabled", True):
+        return type(empty).from_pretrained(None, state_dict={}, **options | {"config": empty.config})
 
 
 @contextmanager

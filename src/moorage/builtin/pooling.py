@@ -56,9 +56,9 @@ class Recipe:
         return vectors
 
 
-def read_recipe(folder: Path) -> Recipe:
+def read_recipe(folder: Path, *, dummy_weights: bool = False) -> Recipe:
     try:
-        return _from_modules(folder) if (folder / "modules.json").exists() else _by_architecture(folder)
+        return _from_modules(folder, dummy_weights) if (folder / "modules.json").exists() else _by_architecture(folder)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
         raise StartupError(
             f"cannot tell how the model in {folder} pools ({type(error).__name__}: {first_line(error)}); "
@@ -75,7 +75,7 @@ def _by_architecture(folder: Path) -> Recipe:
     return Recipe(folder, ("lasttoken" if is_decoder else "cls",), (normalize,))
 
 
-def _from_modules(folder: Path) -> Recipe:
+def _from_modules(folder: Path, dummy_weights: bool) -> Recipe:
     modules = [(entry["type"].rpartition(".")[2], folder / entry["path"]) for entry in _read(folder / "modules.json")]
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"}.issuperset(kinds[2:]):
@@ -89,7 +89,7 @@ def _from_modules(folder: Path) -> Recipe:
     return Recipe(
         encoder_folder,
         modes=_modes(pooling),
-        steps=tuple(normalize if kind == "Normalize" else _dense(path) for kind, path in modules[2:]),
+        steps=tuple(normalize if kind == "Normalize" else _dense(path, dummy_weights) for kind, path in modules[2:]),
         max_length=encoder.get("max_seq_length"),
         lower_case=encoder.get("do_lower_case", False),
         prefix=prefix,
@@ -104,12 +104,15 @@ def _modes(pooling: dict[str, Any]) -> tuple[str, ...]:
     return modes
 
 
-def _dense(folder: Path) -> Step:
+def _dense(folder: Path, dummy_weights: bool) -> Step:
     config = _read(folder / "config.json")
     name = config.get("activation_function", "Tanh").rpartition(".")[2]
     if name not in _ACTIVATIONS or config.get("use_residual"):
         raise _unsupported(f"the Dense module in {folder.name}")
-    weights = {key: tensor.float() for key, tensor in load_file(folder / "model.safetensors").items()}
+    if dummy_weights:
+        weights = {"linear.weight": torch.randn(config["out_features"], config["in_features"])}
+    else:
+        weights = {key: tensor.float() for key, tensor in load_file(folder / "model.safetensors").items()}
     weight, bias = weights["linear.weight"], weights.get("linear.bias")
     return lambda vectors: _ACTIVATIONS[name](linear(vectors, weight, bias))
 

@@ -29,6 +29,11 @@ class Settings:
     chat_template: Path | None
     hf_overrides: dict[str, Any]
     trust_remote_code: bool
+    load_format: str = "auto"
+
+    @property
+    def dummy_weights(self) -> bool:
+        return self.load_format == "dummy"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,6 +61,7 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     add("--chat-template", type=Path, help="file with a Jinja template")
     add("--hf-overrides", default={}, type=_json_object, help="JSON object that replaces entries of config.json")
     add("--trust-remote-code", action="store_true")
+    add("--load-format", default="auto", choices=["auto", "dummy"], help="dummy makes up the weights, and reads none")
     settings = Settings(**vars(parser.parse_args(arguments)))
     if settings.runner == "pooling" and settings.tensor_parallel_size > 1:
         raise StartupError("the built-in engine runs an embedding model on one rank; set tensor_parallel_size: 1")

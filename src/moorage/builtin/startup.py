@@ -16,7 +16,13 @@ from moorage.builtin.embedder import Embedder
 from moorage.builtin.embeddings import Embeddings
 from moorage.builtin.errors import StartupError, exit_now, first_line
 from moorage.builtin.generator import Generator
-from moorage.builtin.loading import generation_defaults, load_encoder, load_language_model, load_tokenizer
+from moorage.builtin.loading import (
+    generation_defaults,
+    load_encoder,
+    load_language_model,
+    load_tokenizer,
+    weights_bytes,
+)
 from moorage.builtin.pooling import read_recipe
 from moorage.builtin.prompts import Prompts
 from moorage.builtin.ranks import Rank
@@ -57,6 +63,8 @@ def _batcher(settings: Settings, rank: Rank, device: torch.device) -> Batcher:
         exit_now(f"generation stopped on {type(error).__name__}: {first_line(error)}")
 
     model = load_language_model(settings, device)
+    if rank.index == 0:
+        log.info("Weights: %d bytes", weights_bytes(model))
     check_room(settings, settings.kv_cache_bytes)
     return Batcher(model, settings, on_failure)
 
@@ -64,16 +72,17 @@ def _batcher(settings: Settings, rank: Rank, device: torch.device) -> Batcher:
 def _completions(settings: Settings, rank: Rank, device: torch.device) -> Service:
     tokenizer = load_tokenizer(settings, settings.model)
     batcher = _batcher(settings, rank, device)
-    log.info("KV cache: %d tokens", batcher.cache_tokens)
+    log.info("KV cache: %d tokens in %d bytes", batcher.cache_tokens, batcher.cache_bytes)
     prompts = Prompts(tokenizer, settings.max_model_len, batcher.model.config.get_text_config().vocab_size)
     defaults = generation_defaults(batcher.model, tokenizer)
     return Completions(settings.served_model_name, prompts, defaults, Generator(batcher))
 
 
 def _embeddings(settings: Settings, device: torch.device) -> Service:
-    recipe = read_recipe(settings.model)
+    recipe = read_recipe(settings.model, dummy_weights=settings.dummy_weights)
     tokenizer = load_tokenizer(settings, recipe.encoder_folder)
     model = load_encoder(settings, recipe.encoder_folder, device)
+    log.info("Weights: %d bytes", weights_bytes(model))
     check_room(settings, 0)
     max_length = min(settings.max_model_len, recipe.max_length or tokenizer.model_max_length)
     prompts = Prompts(tokenizer, max_length, model.config.get_text_config().vocab_size)

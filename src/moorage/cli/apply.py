@@ -1,30 +1,85 @@
 """Change a running server to match a file, without dropping requests."""
 
 import argparse
+import shlex
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from moorage.cli.options import config_in
 from moorage.cli.output import add_json_flag, answer, show
 from moorage.cli.status import add_url_flag
-from moorage.spec.findings import Verdict
+from moorage.spec.findings import Code, InputError, Verdict, error
+
+if TYPE_CHECKING:
+    from moorage.spec.change import Outcome
+    from moorage.spec.config import Config
+    from moorage.spec.status import ChangeStatus
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the moorage.yaml that should run")
+    parser.add_argument("file", metavar="FILE", nargs="?", help="the moorage.yaml that should run")
     parser.add_argument("--dry-run", action="store_true", help="show the difference and stop")
     parser.add_argument("--allow-restarts", action="store_true", help="stop replicas first where room is short")
+    parser.add_argument("--cancel", action="store_true", help="abandon the change under way; then apply FILE, if given")
+    parser.add_argument("--undo", action="store_true", help="apply the config that ran before the present one")
     add_url_flag(parser)
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from moorage.app.applying import apply
-    from moorage.views.changes import changes_view, outcome_view, preview_view
+    from moorage.app.applying import cancel, preview
+    from moorage.views.changes import cancellation_view, changes_view, outcome_view, preview_view
 
-    config = config_in(args.file)
-    outcome = apply(config, args.url, dry_run=True, allow_restarts=args.allow_restarts)
-    if args.dry_run or outcome.verdict is Verdict.FAILS:
-        return answer(outcome, lambda: preview_view(outcome), as_json=args.json)
-    if not args.json:
-        show(changes_view(outcome))
-    outcome = apply(config, args.url, dry_run=False, allow_restarts=args.allow_restarts)
-    return answer(outcome, lambda: outcome_view(outcome), as_json=args.json)
+    _check_flags(args)
+    config = None if args.file is None else config_in(args.file)  # First, so that a mistyped file cancels nothing.
+    cancelled = cancel(args.url) if args.cancel else None
+    if cancelled and (config is None or cancelled.verdict is Verdict.FAILS):
+        return answer(cancelled, lambda: cancellation_view(cancelled), as_json=args.json)
+    if cancelled and not args.json:
+        show(cancellation_view(cancelled))
+
+    outcome = preview(config, args.url, allow_restarts=args.allow_restarts)
+    stops_here = args.dry_run or outcome.verdict is Verdict.FAILS
+    if not stops_here:
+        if not args.json:
+            show(changes_view(outcome))
+        outcome = _apply_and_tell(config, args)
+    if cancelled and args.json:
+        outcome = replace(outcome, findings=(*cancelled.findings, *outcome.findings))
+    return answer(outcome, lambda: preview_view(outcome) if stops_here else outcome_view(outcome), as_json=args.json)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    has_file = args.file is not None
+    if args.undo and args.cancel:
+        problem = "give only one of --cancel and --undo"
+        advice = "--cancel abandons a change that is under way, and --undo takes back one that is complete"
+    elif args.undo and has_file:
+        problem, advice = "--undo takes no FILE: it applies the config that ran before", "leave out one of the two"
+    elif args.cancel and args.dry_run:
+        problem = "--cancel has no dry run"
+        advice = "`moorage apply FILE --dry-run` answers as if the change under way had been cancelled"
+    elif args.cancel and args.allow_restarts and not has_file:
+        problem, advice = "--allow-restarts is for a FILE or --undo", "leave it out, or name the FILE to apply"
+    elif not (has_file or args.cancel or args.undo):
+        problem, advice = "name the FILE to apply, or give --cancel or --undo", "see `moorage apply --help`"
+    else:
+        return
+    raise InputError(error(Code.INVALID_INPUT, problem, advice))
+
+
+def _apply_and_tell(config: "Config | None", args: argparse.Namespace) -> "Outcome":
+    from moorage.app.admin_client import DEFAULT_URL
+    from moorage.app.applying import apply
+    from moorage.views.changes import interrupted_view, progress_view
+
+    url_flag = "" if args.url == DEFAULT_URL else f" --url {shlex.quote(args.url)}"
+
+    def tell(change: "ChangeStatus", before: "ChangeStatus | None") -> None:
+        show(progress_view(change, before, url_flag), stderr=True, wrap=False)
+
+    try:
+        return apply(config, args.url, allow_restarts=args.allow_restarts, on_progress=tell)
+    except KeyboardInterrupt:
+        show(interrupted_view(url_flag), stderr=True, wrap=False)
+        raise

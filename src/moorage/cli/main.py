@@ -1,6 +1,9 @@
 """The `moorage` command."""
 
 import argparse
+import atexit
+import gc
+import io
 import os
 import signal
 import sys
@@ -8,12 +11,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from moorage.cli import apply, check, doctor, estimate, export, import_, logs, plan, serve, status
+from moorage.cli import apply, check, doctor, estimate, export, import_, logs, plan, serve, status, verify
 from moorage.cli.output import EXIT_CANNOT_RUN, EXIT_UNREADABLE, answer, show
 from moorage.spec.findings import Code, InputError, MoorageError, Report, error
 from moorage.views.findings import findings_view
 
-COMMANDS = (serve, plan, estimate, check, import_, export, apply, status, logs, doctor)
+COMMANDS = (serve, plan, verify, estimate, check, import_, export, apply, status, logs, doctor)
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,6 +40,9 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = _with_dashes(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may hold what the terminal's encoding lacks.
+    atexit.register(gc.freeze)  # Collecting every module at exit would take a tenth of a short command's time.
     try:
         return _run(words)
     except KeyboardInterrupt:

@@ -35,6 +35,11 @@ _SWITCHES = {
     "enable_expert_parallel": "split a mixture by expert",
     "trust_remote_code": "run the code that comes with the model",
 }
+_ENGINE_SWITCHES = {
+    "language_model_only": "take no media, and load no encoder for it",
+    "async_scheduling": "prepare the next step while one runs",
+}
+"""In moorage.yaml these are under `engine_args`."""
 _SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
 
 
@@ -46,13 +51,15 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings for each MODEL, as in moorage.yaml and vLLM")
     for key, (metavar, summary) in _VALUES.items():
         group.add_argument(_flag(key), *_SHORT.get(key, []), metavar=metavar, help=summary)
-    for key, summary in _SWITCHES.items():
+    for key, summary in (_SWITCHES | _ENGINE_SWITCHES).items():
         group.add_argument(_flag(key), action="store_true", default=None, help=summary)
 
 
 def model_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The keys of moorage.yaml that were given as flags."""
-    return {key: value for key in (*_VALUES, *_SWITCHES) if (value := getattr(args, key)) is not None}
+    keys = {key: value for key in (*_VALUES, *_SWITCHES) if (value := getattr(args, key)) is not None}
+    engine_args = {key: True for key in _ENGINE_SWITCHES if getattr(args, key)}
+    return keys | ({"engine_args": engine_args} if engine_args else {})
 
 
 def add_engine_version_flag(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +81,8 @@ def config_from(args: argparse.Namespace) -> Config:
     if len(args.targets) > 1:
         raise InputError(error(Code.INVALID_INPUT, "give one file, or models, but not more", f"add them to {files[0]}"))
     if settings:
-        message = f"{', '.join(map(_flag, settings))} cannot be used with a file"
+        given = [*settings.get("engine_args", ()), *(key for key in settings if key != "engine_args")]
+        message = f"{', '.join(map(_flag, given))} cannot be used with a file"
         raise InputError(error(Code.INVALID_INPUT, message, f"set {', '.join(settings)} under a model in {files[0]}"))
     return config_in(files[0])
 
@@ -118,6 +126,17 @@ def cluster_from(args: argparse.Namespace) -> Cluster | None:
     if args.nodes is not None:
         raise InputError(error(Code.INVALID_INPUT, "--nodes needs --gpus", "add the cards of a node: --gpus 8xH100"))
     return None if args.cluster is None else load_cluster(args.cluster)
+
+
+def add_host_flags(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_argument_group("where engines run (default: this machine)")
+    where.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster's head as HOST:PORT, or auto")
+    where.add_argument("--wait-for-nodes", type=int, metavar="N", help="plan once this many Ray nodes are up")
+    where.add_argument("--rehearse", metavar="CLUSTER_FILE", help="plan for that cluster; run it on this CPU")
+
+
+def rehearsed_cluster(args: argparse.Namespace) -> Cluster | None:
+    return load_cluster(args.rehearse) if args.rehearse else None
 
 
 def _from_flags(load: Callable[[], T]) -> T:

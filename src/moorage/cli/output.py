@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,10 @@ def answer(report: Report, view: Callable[[], "RenderableType"], *, as_json: boo
 
 
 def show(view: "RenderableType", *, stderr: bool = False, wrap: bool = True) -> None:
+    print(rendered(view, stderr=stderr, wrap=wrap), end="", file=sys.stderr if stderr else sys.stdout, flush=True)
+
+
+def rendered(view: "RenderableType", *, stderr: bool, wrap: bool) -> str:
     from rich.console import Console
 
     # Names and messages are users' text, so nothing in a plain string is read as markup.
@@ -39,5 +44,4 @@ def show(view: "RenderableType", *, stderr: bool = False, wrap: bool = True) -> 
     with console.capture() as capture:
         console.print(view, soft_wrap=not wrap)
     # Tables pad their last column, which would come along with every copied line.
-    console.file.write(re.sub(r" +$", "", capture.get(), flags=re.MULTILINE))
-    console.file.flush()
+    return re.sub(r" +$", "", capture.get(), flags=re.MULTILINE)

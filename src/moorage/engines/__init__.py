@@ -1,1 +1,4 @@
-"""A replica turned into commands, and an engine's log turned into a cause."""
+"""All that Moorage knows about engines: one `protocol`, a folder for each engine, and a `registry` of them.
+
+The modules beside those hold what the engines have in common.
+"""

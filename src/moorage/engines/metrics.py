@@ -1,35 +1,50 @@
 """What an engine's /metrics page says. The built-in engine uses vLLM's names."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
 
-_SAMPLE = re.compile(r"^vllm:(\w+)(\{.*\})? (\S+)$", re.MULTILINE)
+from moorage.spec.measurement import Metrics
 
-
-@dataclass(frozen=True)
-class EngineMetrics:
-    prompt_tokens: float = 0
-    generation_tokens: float = 0
-    cache_usage: float | None = None
-    """From 0 to 1."""
-    cache_tokens: int | None = None
+# vLLM's page is mostly histograms, and the parser is slow, so it is given only the lines that we read.
+_WANTED = re.compile(
+    r"\n[ \t]*(vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc|cache_config_info)[{ \t].*)"
+)
 
 
-def read_metrics(page: str) -> EngineMetrics:
-    totals: dict[str, float] = {}
-    cache: dict[str, str] = {}
-    for name, labels, value in _SAMPLE.findall(page):
-        if name == "cache_config_info":
-            cache = dict(re.findall(r'(\w+)="(\d+)"', labels))
-        elif name in ("prompt_tokens_total", "generation_tokens_total", "kv_cache_usage_perc"):
-            totals[name] = totals.get(name, 0) + float(value)
+def read_metrics(page: str) -> Metrics:
+    """A sample that is malformed, or no finite number, counts as absent."""
+    values: dict[str, list[float]] = defaultdict(list)
+    cache: Mapping[str, str] = {}
+    for name, labels, value in filter(None, map(_sample, _WANTED.findall("\n" + page))):
+        values[name].append(value)
+        cache = labels if name == "vllm:cache_config_info" else cache
+    usage = values["vllm:kv_cache_usage_perc"]
+    return Metrics(
+        sum(values["vllm:prompt_tokens_total"]),
+        sum(values["vllm:generation_tokens_total"]),
+        sum(usage) / len(usage) if usage else None,
+        _cache_tokens(cache),
+    )
+
+
+@lru_cache(maxsize=1024)  # The longest line, the cache's settings, is the same at every poll.
+def _sample(line: str) -> tuple[str, Mapping[str, str], float] | None:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    try:
+        [family] = text_string_to_metric_families(line)
+        [sample] = family.samples
+        return (sample.name, sample.labels, sample.value) if math.isfinite(sample.value) else None
+    except (ValueError, IndexError, OverflowError):
+        return None
+
+
+def _cache_tokens(labels: Mapping[str, str]) -> int | None:
+    def number(name: str) -> int:
+        return int(labels[name]) if re.fullmatch(r"\d{1,18}", labels.get(name, "")) else 0
+
     # Releases before kv_cache_size_tokens give only the blocks.
-    tokens = int(cache.get("kv_cache_size_tokens", 0)) or int(cache.get("num_gpu_blocks", 0)) * int(
-        cache.get("block_size", 0)
-    )
-    return EngineMetrics(
-        totals.get("prompt_tokens_total", 0),
-        totals.get("generation_tokens_total", 0),
-        totals.get("kv_cache_usage_perc"),
-        tokens or None,
-    )
+    return number("kv_cache_size_tokens") or number("num_gpu_blocks") * number("block_size") or None

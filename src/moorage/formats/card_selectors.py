@@ -43,7 +43,7 @@ class Rule:
         return self._number(card) is None or str(self._number(card)) == value
 
     def _number(self, card: Card) -> int | None:
-        if self.label == MEMORY_LABEL:
+        if self.label == MEMORY_LABEL and not card.unified_memory:
             return min(card.total_bytes // MIB + RESERVED_MIB, int(card.total_bytes / MIB / LEAST_USABLE_FRACTION) - 1)
         if self.label not in CAPABILITY_LABELS or card.compute_capability is None:
             return None

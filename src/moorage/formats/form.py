@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
 from moorage.formats.card_selectors import Selector
 from moorage.formats.files import Files
@@ -28,6 +29,33 @@ class Option:
     location: Location
 
 
+class Program(Enum):
+    """What reads a command line."""
+
+    SERVE = auto()
+    MODULE = auto()
+    """`python -m vllm.entrypoints.openai.api_server`."""
+    EITHER = auto()
+    """An image's own entrypoint, or whichever is given a config file."""
+    PERHAPS_VLLM = auto()
+    """The entrypoint of an image that only its flags suggest to be vLLM."""
+
+
+class WrittenFlag(NamedTuple):
+    name: str
+    """With its dashes, and without its fields."""
+    location: Location
+    value: str | None = None
+    """What follows `=`, or else a next word that says true or false."""
+    is_joined: bool = False
+
+
+class CommandLine(NamedTuple):
+    program: Program
+    flags: tuple[WrittenFlag, ...]
+    has_bare_model: bool = False
+
+
 @dataclass(frozen=True)
 class Engine:
     """One vLLM server as it was written."""
@@ -39,6 +67,10 @@ class Engine:
     files: Files = field(default_factory=Files)
     version: str | None = None
     """The vLLM release, where the deployment says."""
+    version_is_guessed: bool = False
+    """It is from an image's tag that is not one of vLLM's own releases, and may count that image's instead."""
+    command_line: CommandLine | None = None
+    """None where the options reach vLLM as keyword arguments, or through another tool's parser."""
     prefix: str = "--"
     """What the tool writes before an option's name."""
     terms: Mapping[str, str] = field(default_factory=dict)

@@ -4,9 +4,13 @@ import difflib
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
-from moorage.formats.form import Engine, Option, Skipped
+from moorage.engines.vllm.arguments import is_on
+from moorage.engines.vllm.table import Kind, table
+from moorage.formats.form import Engine, Option, Skipped, WrittenFlag
 from moorage.formats.tree import Tree
 from moorage.formats.words import Word, gaps_in, spelled, unset, without_variables
 from moorage.spec.document import MAX_DEPTH, plain_key
@@ -41,6 +45,7 @@ _OTHER_NAMES = {
     "device_memory_utilization": "gpu_memory_utilization",
 }
 _SWITCH = re.compile(r"(enable|disable|no|enforce|trust|skip|use)_.*|headless|.*_use_ray|async_scheduling|.*_only")
+_SWITCH_WORDS = ("true", "false", "0", "1")
 _TAKES_MANY = ("served_model_name", "lora_modules", "api_key", "cudagraph_capture_sizes", "cuda_graph_sizes")
 _FLAG = re.compile(r"--?[A-Za-z]")
 STRAY = ""
@@ -56,8 +61,8 @@ def options_in(arguments: Sequence[Word]) -> dict[str, Option]:
             strays += values
             continue
         name, fields = _name_of(flag)
-        switch = bool(_SWITCH.fullmatch(name)) and not fields
-        worded = bool(values) and values[0].text.lower() in ("true", "false", "0", "1")
+        switch = _is_switch(name) and not fields
+        worded = bool(values) and values[0].text.lower() in _SWITCH_WORDS
         taken = values if name in _TAKES_MANY else values[: worded if switch else 1]
         strays += values[len(taken) :]
         value = [_value(each.text) for each in taken] if len(taken) > 1 else _value(taken[0].text) if taken else True
@@ -72,6 +77,33 @@ def options_in(arguments: Sequence[Word]) -> dict[str, Option]:
         options["model"] = Option(named[0].text, named[0].at())
         strays.remove(named[0])
     return options | ({STRAY: Option([word.text for word in strays], strays[0].at())} if strays else {})
+
+
+def flags_in(arguments: Sequence[Word]) -> tuple[WrittenFlag, ...]:
+    """argparse takes a word with a space before any `=` for a value, whatever it starts with."""
+    flags = []
+    for word, after in pairwise([*arguments, Word("")]):
+        written, joined, value = word.text.partition("=")
+        if _FLAG.match(written) and not re.search(r"\s", written):
+            worded = after.text if after.text.lower() in _SWITCH_WORDS else None
+            name = written.partition(".")[0]
+            flags.append(WrittenFlag(name, word.at(written), value if joined else worded, bool(joined)))
+    return tuple(flags)
+
+
+def flags_of(config: Tree) -> tuple[WrittenFlag, ...]:
+    """What vLLM makes of its config file. It passes on no key that is false, and YAML 1.1 has more words for that."""
+    given = ((key, value) for key, value in config.items() if str(value.data).lower() not in ("false", "no", "off"))
+    return tuple(WrittenFlag(f"--{key.partition('.')[0]}", value.location) for key, value in given)
+
+
+@lru_cache(maxsize=1024)
+def _is_switch(name: str) -> bool:
+    """By what it was in any release, and else by its looks."""
+    flag = f"--{name.replace('_', '-')}"
+    if table().releases_with(flag, Kind.SWITCH):
+        return True
+    return bool(_SWITCH.fullmatch(name)) and not table().releases_with(flag, Kind.OPTION)
 
 
 def _flags(arguments: Sequence[Word]) -> Iterator[tuple[Word | None, list[Word]]]:
@@ -122,16 +154,12 @@ def _nested(before: Any, fields: list[str], value: Any) -> Any:
     return mapping | {fields[0]: _nested(mapping.get(fields[0]), fields[1:], leaf)}
 
 
-def is_on(value: object) -> bool:
-    return str(value).strip().lower() not in ("false", "0", "no", "off", "none", "")
-
-
 def options_of(section: Tree) -> dict[str, Option]:
     """Options that are written as a mapping: a config file, or another tool's `engine_kwargs`."""
     options = {}
     for key, value in section.items():
         name = option_name(key.lstrip("-"))
-        if _SWITCH.fullmatch(name):
+        if _is_switch(name):
             options[name.removeprefix("no_")] = Option(
                 is_on(value.data) != name.startswith("no_") if value else None, value.location
             )
@@ -143,7 +171,8 @@ def options_of(section: Tree) -> dict[str, Option]:
 def mistakes_in(engine: Engine) -> Iterator[Finding]:
     """Words that vLLM would refuse, and that would otherwise be judged as if they were not there."""
     for name, option in engine.options.items():
-        if name not in SIZING_OPTIONS and (meant := _near_miss(name)):
+        # Keywords are not all flags, so only one that is close to an option which sizes the engine is doubted.
+        if not engine.command_line and name not in SIZING_OPTIONS and (meant := _near_miss(name)):
             message = f"vLLM has no option {option.location.path or name}"
             yield _warning(Code.UNKNOWN_KEY, message, f"did you mean {engine.term(meant)}?", engine, option.location)
     if any(text.strip() and not gaps_in(text) for text in engine.get(STRAY, [])):

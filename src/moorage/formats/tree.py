@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moorage.formats.words import Source, Word, require_known
-from moorage.spec.document import KeyPath, Number, Origin, parse_documents
-from moorage.spec.findings import Code, InputError, Location, error
+from moorage.spec.document import KeyPath, Origin, map_values, parse_documents
+from moorage.spec.findings import Code, InputError, Location, error, errors_in
+from moorage.spec.scalars import Number, as_value, has_leading_zeros
 
 MAX_COUNT = 4096
 
@@ -97,7 +98,12 @@ def trees_in(text: Word) -> list[Tree]:
     """The YAML documents of a file, or of a block of text inside one."""
     whole_file = text.line == 1 and text.text.count("\n") + 1 == len(text.source.lines)
     padded = text.text if whole_file else "\n" * text.line + text.text
-    documents = parse_documents(padded, text.source.file or "")
-    if problems := [problem for document in documents for problem in document.problems]:
-        raise InputError(*problems)
-    return [Tree(document.data, document.origin, text.source) for document in documents]
+    documents = parse_documents(padded, text.source.file or "", budget=text.source.budget if text.source.file else None)
+    if errors := errors_in(problem for document in documents for problem in document.problems):
+        raise InputError(*errors)
+    return [Tree(map_values(document.data, _plain), document.origin, text.source) for document in documents]
+
+
+def _plain(value: Any, _: KeyPath) -> object:
+    """Digits with leading zeros stay text, which still reads as a number where one is wanted."""
+    return value.spelling if has_leading_zeros(value) else as_value(value)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
+from moorage.spec.document import TextBudget
 from moorage.spec.findings import Code, InputError, Location, error
 
 # Private-use characters, so that a gap survives quoting, splitting, JSON and a nested shell.
@@ -44,6 +45,7 @@ def is_secret(name: str) -> bool:
 class Source:
     file: str | None = None
     lines: tuple[str, ...] = field(default=(), repr=False)
+    budget: TextBudget = field(default_factory=TextBudget, repr=False, compare=False)
 
     def find(self, text: str, start: int, reach: int) -> int:
         """The first line from `start` that holds `text`; `start` when none within reach does."""

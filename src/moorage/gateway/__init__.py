@@ -1,1 +1,1 @@
-"""The HTTP front: routing, streaming and keys. Starts no process."""
+"""The HTTP front. Its folders follow a request: admit, route, relay, resume, count. It starts no process."""

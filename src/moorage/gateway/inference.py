@@ -7,73 +7,76 @@ import time
 import orjson
 from aiohttp import web
 
-from moorage.gateway.access import Client
-from moorage.gateway.bodies import BodyReader, Json, parse_object, with_defaults
-from moorage.gateway.dispatch import Dispatcher, shutting_down
-from moorage.gateway.engines import Engines
+from moorage.gateway.admit.access import Client
+from moorage.gateway.admit.bodies import BodyReader, Json, parse_object, with_defaults
+from moorage.gateway.context import RequestContext
 from moorage.gateway.errors import ApiError, json_response, try_later
-from moorage.gateway.exchange import Exchange
 from moorage.gateway.paths import INFERENCE_PATHS
-from moorage.gateway.relay import Relay
-from moorage.gateway.tally import Tallies
-from moorage.runtime.routes import Route, Routes
+from moorage.gateway.relay.engines import Engines
+from moorage.gateway.relay.relay import Relay
+from moorage.gateway.route.dispatch import Dispatcher, NameMovedError, shutting_down
+from moorage.gateway.route.pools import Pool, Pools
 
 MODELS = "/v1/models"
 MAX_QUOTED_NAME = 200
 
 
 class Inference:
-    def __init__(
-        self, routes: Routes, bodies: BodyReader, dispatcher: Dispatcher, engines: Engines, tallies: Tallies
-    ) -> None:
-        self._tallies = tallies
-        self._routes, self._bodies, self._dispatcher, self._engines = routes, bodies, dispatcher, engines
+    def __init__(self, pools: Pools, bodies: BodyReader, dispatcher: Dispatcher, engines: Engines) -> None:
+        self._pools, self._bodies, self._dispatcher, self._engines = pools, bodies, dispatcher, engines
         self._created = int(time.time())
 
-    async def list_models(self, exchange: Exchange) -> web.Response:
-        return json_response({"object": "list", "data": list(map(self._describe, self._names_for(exchange.client)))})
+    async def list_models(self, context: RequestContext) -> web.Response:
+        return json_response({"object": "list", "data": list(map(self._describe, self._names_for(context.client)))})
 
-    async def get_model(self, exchange: Exchange) -> web.Response:
-        name = exchange.request.path.removeprefix(f"{MODELS}/")
-        self._route_for(exchange, name)
+    async def get_model(self, context: RequestContext) -> web.Response:
+        name = context.request.path.removeprefix(f"{MODELS}/")
+        self._pool_for(context, name)
         return json_response(self._describe(name))
 
-    async def forward(self, exchange: Exchange) -> web.StreamResponse:
-        if not self._dispatcher.admitting:
+    async def forward(self, context: RequestContext) -> web.StreamResponse:
+        body = await self._bodies.read(context)
+        # Nothing waits between this check and `Relay`, so no request that is let in is missing from a report.
+        if not self._dispatcher.is_admitting:
             raise shutting_down()
-        body = await self._bodies.read(exchange)
         fields = parse_object(body)
-        route = self._route_for(exchange, fields.get("model"))
-        allowance = exchange.client.allowance
+        pool = self._pool_for(context, fields.get("model"))
+        allowance = context.client.allowance
         if allowance and (wait := allowance.spend(time.monotonic())):
             message = f"This key is limited to {allowance.per_minute:,} requests a minute."
             raise try_later(429, "rate_limit_exceeded", message, math.ceil(wait))
-        if route.model.defaults and INFERENCE_PATHS[exchange.request.path].takes_defaults:
-            fields = with_defaults(fields, route.model.defaults)
-            body = orjson.dumps(fields)
-        route.last_used = time.monotonic()
-        tally = self._tallies.by_model[route.name]
-        return await Relay(exchange, route, fields, body, self._dispatcher, self._engines, tally).run()
+        while True:
+            try:
+                return await self._relay(context, pool, fields, body).run()
+            except NameMovedError:
+                pool = self._pool_for(context, context.asked_for)
 
-    def _route_for(self, exchange: Exchange, name: object) -> Route:
+    def _relay(self, context: RequestContext, pool: Pool, fields: Json, body: bytes) -> Relay:
+        if pool.route.defaults and INFERENCE_PATHS[context.request.path].takes_defaults:
+            fields = with_defaults(fields, pool.route.defaults)
+            body = orjson.dumps(fields)
+        return Relay(context, pool, fields, body, self._dispatcher, self._engines)
+
+    def _pool_for(self, context: RequestContext, name: object) -> Pool:
         if not isinstance(name, str):
             raise ApiError(400, "model_required", f"Name a model in `model`. {MODELS} lists them.", param="model")
-        route = self._routes.by_name.get(name)
-        if route is None:
+        pool = self._pools.by_name.get(name)
+        if pool is None:
             name = name[:MAX_QUOTED_NAME]
-            close = difflib.get_close_matches(name, self._names_for(exchange.client), n=1)
+            close = difflib.get_close_matches(name, self._names_for(context.client), n=1)
             advice = f"Did you mean {close[0]!r}?" if close else f"{MODELS} lists those that do."
             raise ApiError(404, "model_not_found", f"The model {name!r} does not exist. {advice}", param="model")
-        exchange.model = route.name
-        if not exchange.client.may_use(name, route.name):
+        route = pool.route
+        context.model, context.asked_for, context.is_for_adapter = route.name, name, name in route.adapters
+        if not context.client.may_use(name, route.name):
             raise ApiError(403, "model_not_allowed", f"This key may not use the model {name!r}.", param="model")
-        return route
+        return pool
 
     def _names_for(self, client: Client) -> list[str]:
-        return [name for name, route in self._routes.by_name.items() if client.may_use(name, route.name)]
+        return [name for name, pool in self._pools.by_name.items() if client.may_use(name, pool.route.name)]
 
     def _describe(self, name: str) -> Json:
-        route = self._routes.by_name[name]
+        route = self._pools.by_name[name].route
         return {
             "id": name,
             "object": "model",

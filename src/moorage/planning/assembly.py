@@ -13,6 +13,7 @@ from moorage.planning.problem import Counts, Problem, Survive
 from moorage.planning.room import Device, Room, in_name_order
 from moorage.planning.spare import spend
 from moorage.planning.verifier import Claim, verify
+from moorage.spec.config import Config, ModelConfig
 from moorage.spec.findings import Finding
 from moorage.spec.plan import Plan, Rank, Replica, Usage
 
@@ -28,9 +29,9 @@ def assemble(search: Search, solution: Solution, counts: Counts, survive: Surviv
     order = {device: position for position, device in enumerate(search.room.free)}
     running = sorted(final.placements, key=lambda each: (each.model, [order[device] for device in each.devices]))
     sleeping = [each for lost, placements in final.standbys if lost is None for each in placements]
-    replicas = _replicas(running)
-    recoveries = {(lost.node, lost.gpu): _replicas(placements) for lost, placements in final.standbys if lost}
-    on_demand = _replicas(sorted(sleeping, key=lambda each: each.model))
+    replicas = _replicas(config, running)
+    recoveries = {(lost.node, lost.gpu): _replicas(config, placements) for lost, placements in final.standbys if lost}
+    on_demand = _replicas(config, sorted(sleeping, key=lambda each: each.model))
     if faults := verify(problem, Claim(counts, replicas, on_demand, survive, recoveries)):
         raise RuntimeError(f"a bug in the planner: its plan breaks these rules: {'; '.join(faults)}")
     findings = remarks_on(problem, menus, [*running, *sleeping], room_for_later.short_of_max, counts)
@@ -54,32 +55,34 @@ def without_replicas(problem: Problem, room: Room, findings: Iterable[Finding]) 
     )
 
 
-def _replicas(placements: Iterable[Placement]) -> tuple[Replica, ...]:
+def _replicas(config: Config, placements: Iterable[Placement]) -> tuple[Replica, ...]:
     seen: Counter[str] = Counter()
     replicas = []
     for placement in placements:
-        replicas.append(replica_of(placement, seen[placement.model]))
+        replicas.append(_replica_of(placement, config.models[placement.model], seen[placement.model]))
         seen[placement.model] += 1
     return tuple(replicas)
 
 
-def replica_of(placement: Placement, index: int) -> Replica:
+def _replica_of(placement: Placement, model: ModelConfig, index: int) -> Replica:
     layout, settings = placement.layout, placement.layout.settings
     stages = [stage for stage in layout.stages for _ in range(settings.tensor_parallel_size)]
     ranks = []
-    for device, stage, budget in zip(placement.devices, stages, layout.budgets, strict=True):
+    for device, card, stage, budget in zip(placement.devices, layout.cards, stages, layout.budgets, strict=True):
         cache, margin = budget - stage.weights_bytes - stage.overhead_bytes, stage.margin_bytes
-        if layout.share is None or layout.profile.engine == "builtin":
+        if layout.share is None or not layout.engine.capabilities.measures_cache:
             # Such an engine takes the cache that it is told to, so a margin is only of use outside it.
             needed = max(layout.caches)
             cache, margin = max(cache - margin, needed) if needed else 0, 0
         overhead = budget - stage.weights_bytes - cache
-        ranks.append(Rank(*device, budget, stage.weights_bytes, overhead, cache, margin, stage.context_bytes))
+        reserved = layout.card_takes[card] - budget - layout.context if card else 0
+        ranks.append(Rank(*device, budget, stage.weights_bytes, overhead, cache, margin, stage.context_bytes, reserved))
+    parsers = layout.engine.parsers(model, layout.shape)
     return Replica(
         model=placement.model,
         index=index,
-        engine=layout.profile.engine,
-        engine_version=layout.profile.version,
+        engine=layout.engine.name,
+        engine_version=layout.engine.version,
         revision=layout.shape.revision,
         runner=settings.runner,
         dtype=settings.dtype,
@@ -101,6 +104,9 @@ def replica_of(placement: Placement, index: int) -> Replica:
         ),
         ranks=tuple(ranks),
         max_lora_rank=layout.shape.adapter_rank or None,
+        tool_call_parser=parsers.tool_call,
+        reasoning_parser=parsers.reasoning,
+        kv_cache_dtype=model.kv_cache_dtype or settings.needed_cache_dtype,
     )
 
 
@@ -118,7 +124,7 @@ def _usage(problem: Problem, room: Room, replicas: Sequence[Replica], kept: Mapp
         ):
             ranks = [rank for _, rank in tenants[device]]
             weights, cache = sum(rank.weights_bytes for rank in ranks), sum(rank.kv_cache_bytes for rank in ranks)
-            taken = sum(rank.budget_bytes + rank.context_bytes for rank in ranks)
+            taken = sum(rank.taken_bytes for rank in ranks)
             ours = taken + kept.get(device, 0)
             # RAM of no stated size is drawn as just large enough.
             size, offered = (ours, ours) if total is None else (total, room.free.get(device, 0))

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from moorage.planning.advice.fixes import with_fixes
 from moorage.planning.advice.refusals import diagnose, why_not_alone
-from moorage.planning.advice.remarks import unknown_nodes
+from moorage.planning.advice.remarks import on_installations, unknown_nodes
 from moorage.planning.advice.wording import word
 from moorage.planning.assembly import assemble, without_replicas
 from moorage.planning.packing.partial import what_fits
 from moorage.planning.packing.search import Search, Solution
 from moorage.planning.packing.settling import settle
 from moorage.planning.problem import Counts, Problem
+from moorage.spec.config_warnings import config_warnings
 from moorage.spec.findings import Code, Finding, InputError, Severity, error
 from moorage.spec.plan import Plan
 
@@ -28,7 +29,7 @@ def make_plan(
         message = f"the models have {total:,} replicas in all, more than the limit of {MAX_TOTAL_REPLICAS:,}"
         raise InputError(error(Code.LIMIT_EXCEEDED, message, location=problem.config.locate("models")))
     search, counts, survive = Search(problem), problem.counts, problem.config.survive
-    findings = list(unknown_nodes(problem))
+    findings = [*config_warnings(problem.config, problem.cluster), *unknown_nodes(problem), *on_installations(problem)]
     found = settle(search, counts, survive)
 
     if not isinstance(found, Solution) and (allow_partial or (survive and not must_survive)):
@@ -47,6 +48,8 @@ def make_plan(
         return replace(plan, findings=(*findings, *plan.findings))
     refusals = diagnose(search, counts, survive, found)
     errors = with_fixes(refusals, problem) if find_fixes else [each for it in refusals for each in word(it, problem)]
+    if any(each.code is Code.ENGINE_MISSING for each in errors):  # They quote an engine that does not work.
+        findings = [each for each in findings if each.code is not Code.ENGINE_MISSING]
     return without_replicas(problem, search.room, [*errors, *findings])
 
 

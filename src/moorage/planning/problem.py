@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from moorage.engines.protocol import Engine
+from moorage.engines.registry import engine_on
 from moorage.sizing.shape import ModelShape
 from moorage.spec.cluster import Cluster
 from moorage.spec.config import Config
+from moorage.spec.findings import Finding
 
 Counts = Mapping[str, int]
 """Replicas for each model. With none, the model must be able to start beside the others."""
@@ -27,3 +30,19 @@ class Problem:
         models = self.config.placed_models
         in_order = sorted(models, key=lambda name: (-models[name].priority, name))
         return {name: models[name].replicas.min for name in in_order}
+
+    def check(self, name: str, engine: Engine) -> list[Finding]:
+        """What an engine says about a model, on any hardware."""
+        return engine.check_model(name, self.config.models[name], self.shapes[name])
+
+    @property
+    def awaits_answers(self) -> bool:
+        """Whether asking the installed engines for their names could change the verdict."""
+        models = self.config.placed_models
+        wanted = {model.engine for model in models.values()}
+        engines = {each: set(filter(None, (engine_on(node, each) for node in self.cluster.nodes))) for each in wanted}
+        return any(
+            engine.awaits_answer(model, self.shapes[name])
+            for name, model in models.items()
+            for engine in engines[model.engine]
+        )

@@ -4,12 +4,13 @@ To the planner they are memory in use, like any other process on a card. So this
 the same proof and the same verifier, on a smaller problem.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import TypeVar
 
+from moorage.engines.registry import engine_of
 from moorage.planning.advice.refusals import why_not_alone
 from moorage.planning.advice.wording import word
 from moorage.planning.assembly import assemble
@@ -17,17 +18,12 @@ from moorage.planning.packing.search import Search, Solution
 from moorage.planning.packing.settling import settle
 from moorage.planning.problem import Counts, Problem
 from moorage.planning.room import Device, empty_room
-from moorage.sizing.memory import host_bytes
-from moorage.sizing.profiles import Profile, profile_for
-from moorage.sizing.settings import Settings, settings_for
 from moorage.spec.cluster import Cluster
 from moorage.spec.config import Config, NodeConfig, Replicas
 from moorage.spec.findings import Code, Finding, error
 from moorage.spec.plan import Replica
 
 T = TypeVar("T")
-
-_CHOSEN = ("runner", "dtype", "tensor_parallel_size", "pipeline_parallel_size", "layers_per_stage", "max_model_len")
 
 
 def place_beside(
@@ -45,17 +41,25 @@ def place_beside(
         ranges = {name: Replicas(min=more.get(name, 0), max=most) for name, most in to_come.items()}
         attempts.insert(0, (ranges, "cache"))
     for ranges, spare in attempts:
-        search = Search(_smaller(problem, staying, ranges, lengths, spare))
-        if isinstance(found := settle(search, search.problem.counts, None), Solution):
-            return _numbered(assemble(search, found, search.problem.counts, None).replicas, staying)
+        if found := _replicas_for(_smaller(problem, staying, ranges, lengths, spare)):
+            return _numbered(found, staying)
     return None
+
+
+def _replicas_for(problem: Problem) -> tuple[Replica, ...] | None:
+    search = Search(problem)
+    found = settle(search, problem.counts, None)
+    return assemble(search, found, problem.counts, None).replicas if isinstance(found, Solution) else None
 
 
 def why_no_place(problem: Problem, staying: Sequence[Replica], name: str, lengths: Mapping[str, int]) -> Finding:
     """Why one more replica of a model does not fit."""
-    search = Search(_smaller(problem, staying, {name: Replicas(min=1)}, lengths, "keep"))
-    if refusal := why_not_alone(search, name):
-        return word(refusal, search.problem)[0]
+    return _refusal_of(_smaller(problem, staying, {name: Replicas(min=1)}, lengths, "keep"), name)
+
+
+def _refusal_of(problem: Problem, name: str) -> Finding:
+    if refusal := why_not_alone(Search(problem), name):
+        return word(refusal, problem)[0]
     message = f"no place was found for {name} before the search ended"
     return error(Code.SEARCH_LIMIT_REACHED, message, model=name, location=problem.config.locate("models", name))
 
@@ -69,7 +73,7 @@ def _smaller(
         length = model.max_model_len or lengths.get(name)
         models[name] = model.model_copy(update={"replicas": replicas, "max_model_len": length})
     config = problem.config.model_copy(update={"models": models, "spare": spare, "survive": None})
-    return Problem(config, with_taken(problem, problem.cluster, staying), problem.shapes)
+    return Problem(config, with_taken(problem.cluster, staying), problem.shapes)
 
 
 def loss_not_survived(problem: Problem, replicas: Sequence[Replica]) -> Device | None:
@@ -80,57 +84,56 @@ def loss_not_survived(problem: Problem, replicas: Sequence[Replica]) -> Device |
         return {Device(rank.node, rank.gpu if config.survive == "gpu" else None) for rank in replica.ranks}
 
     for lost in sorted(set[Device]().union(*map(places, replicas)), key=str) if config.survive else ():
-        rules = config.nodes.get(lost.node, NodeConfig())
-        without = {"drain": True} if lost.gpu is None else {"exclude_gpus": (*rules.exclude_gpus, lost.gpu)}
-        smaller = config.model_copy(update={"nodes": config.nodes | {lost.node: rules.model_copy(update=without)}})
         left = [replica for replica in replicas if lost not in places(replica)]
         missing = Counter(replica.model for replica in replicas if lost in places(replica))
         lengths = {replica.model: replica.max_model_len for replica in replicas}
-        if place_beside(replace(problem, config=smaller), left, missing, lengths) is None:
+        if place_beside(replace(problem, config=with_excluded(config, [lost])), left, missing, lengths) is None:
             return lost
     return None
 
 
-def with_fewest(
-    candidates: Sequence[Replica], attempt: Callable[[Sequence[Replica]], T | None]
-) -> tuple[list[Replica], T] | None:
+def with_fewest(candidates: Sequence[str], attempt: Callable[[Sequence[str]], T | None]) -> tuple[list[str], T] | None:
     """The candidates that must go for `attempt` to succeed, with its result. Earlier ones go before later ones."""
     if (result := attempt([])) is not None:
         return [], result
     if not candidates or (result := attempt(candidates)) is None:
         return None
-    gone = list(candidates)
-    for candidate in reversed(candidates):
-        fewer = [each for each in gone if each is not candidate]
+    # Runs of candidates are spared together, so that a few who must go among many cost few attempts.
+    gone, untried = list(candidates), [list(candidates)]
+    while untried:
+        run = untried.pop()
+        spared = set(run)
+        fewer = [each for each in gone if each not in spared]
         if fewer and (better := attempt(fewer)) is not None:
             gone, result = fewer, better
+        elif len(run) > 1:
+            untried += [run[: len(run) // 2], run[len(run) // 2 :]]
     return gone, result
 
 
-def still_placed(problem: Problem, replicas: Iterable[Replica]) -> list[Replica]:
+def still_placed(problem: Problem, replicas: Mapping[str, Replica]) -> dict[str, Replica]:
     """Those whose devices may still be used and still hold them, the earlier ones first."""
-    free, kept = dict(empty_room(problem.config, problem.cluster).free), []
-    for replica in replicas:
-        takes = _takes(problem, replica)
+    free, kept = dict(empty_room(problem.config, problem.cluster).free), {}
+    for id_, replica in replicas.items():
+        takes = demand_of(replica)
         if all(free.get(device, -1) >= size for device, size in takes.items()):
             free.update({device: free[device] - size for device, size in takes.items()})
-            kept.append(replica)
+            kept[id_] = replica
     return kept
 
 
-def as_run(problem: Problem, replica: Replica) -> tuple[Profile, Settings]:
-    """What the memory model needs to size a replica that has been planned."""
-    profile = profile_for("vllm" if replica.engine == "vllm" else "builtin", replica.engine_version)
-    usual = settings_for(problem.config.models[replica.model], problem.shapes[replica.model], profile, None)
-    return profile, replace(usual, **{key: getattr(replica, key) for key in _CHOSEN})
+def devices_of(replica: Replica) -> set[Device]:
+    """Where its ranks compute."""
+    return {Device(rank.node, rank.gpu) for rank in replica.ranks}
 
 
-def _takes(problem: Problem, replica: Replica) -> Counter[Device]:
+def demand_of(replica: Replica) -> Counter[Device]:
+    """The bytes that it takes on each GPU, and of each node's RAM."""
     takes: Counter[Device] = Counter()
     for rank in replica.ranks:
-        takes[Device(rank.node, rank.gpu)] += rank.budget_bytes + rank.context_bytes
+        takes[Device(rank.node, rank.gpu)] += rank.taken_bytes
         if rank.gpu is not None:
-            takes[Device(rank.node)] += host_bytes(*as_run(problem, replica))
+            takes[Device(rank.node)] += engine_of(replica).capabilities.host_bytes(len(replica.ranks))
     return takes
 
 
@@ -139,11 +142,21 @@ def with_drained(config: Config, nodes: Iterable[str]) -> Config:
     return config.model_copy(update={"nodes": config.nodes | drained}) if drained else config
 
 
-def with_taken(problem: Problem, cluster: Cluster, staying: Iterable[Replica]) -> Cluster:
-    """`cluster` with these replicas of `problem` counted as memory in use."""
+def with_excluded(config: Config, devices: Iterable[Device]) -> Config:
+    """Without these GPUs or, for a device that is none, without that node."""
+    nodes = dict(config.nodes)
+    for node, gpu in devices:
+        rules = nodes.get(node, NodeConfig())
+        without = {"drain": True} if gpu is None else {"exclude_gpus": tuple(sorted({*rules.exclude_gpus, gpu}))}
+        nodes[node] = rules.model_copy(update=without)
+    return config.model_copy(update={"nodes": nodes})
+
+
+def with_taken(cluster: Cluster, staying: Iterable[Replica]) -> Cluster:
+    """`cluster` with these replicas counted as memory in use."""
     taken: Counter[Device] = Counter()
     for replica in staying:
-        taken.update(_takes(problem, replica))
+        taken.update(demand_of(replica))
     nodes = []
     for node in cluster.nodes:
         gpus = tuple(replace(gpu, used_bytes=gpu.used_bytes + taken[Device(node.name, gpu.index)]) for gpu in node.gpus)
@@ -155,9 +168,8 @@ def with_taken(problem: Problem, cluster: Cluster, staying: Iterable[Replica]) -
 def _numbered(added: Iterable[Replica], staying: Iterable[Replica]) -> tuple[Replica, ...]:
     """Each takes the lowest index that its model has free."""
     used = {(replica.model, replica.index) for replica in staying}
-    numbered = []
-    for replica in added:
-        index = next(index for index in count() if (replica.model, index) not in used)
-        used.add((replica.model, index))
-        numbered.append(replace(replica, index=index))
-    return tuple(numbered)
+    untried: defaultdict[str, Iterator[int]] = defaultdict(count)
+    return tuple(
+        replace(replica, index=next(index for index in untried[replica.model] if (replica.model, index) not in used))
+        for replica in added
+    )

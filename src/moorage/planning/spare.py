@@ -8,14 +8,13 @@ from itertools import groupby
 from moorage.planning.headroom import Headroom
 from moorage.planning.layouts.layout import SHARE_STEPS, Layout, Placement, size_of
 from moorage.planning.layouts.menu import Menu
-from moorage.planning.layouts.wishes import WISH, service_at
 from moorage.planning.packing.heuristic import Arrangement, Standby
 from moorage.planning.room import Device, Room
-from moorage.sizing.settings import longest_request
+from moorage.spec.cluster import Card
 from moorage.spec.config import Config
 
-CUSHION = 0.02
-"""The part of a card that spare cache leaves. vLLM fills its whole share, and what lies outside is an estimate."""
+CUSHION, UNIFIED_CUSHION = 0.02, 0.1
+"""The part of a GPU that spare cache leaves, since what lies outside a share is an estimate. A host needs more."""
 
 
 def spend(
@@ -33,10 +32,15 @@ def spend(
     _fill(shares, ours, free, lambda each: _safe(menus[each.model], each.layout))
     for _, equals in groupby(sorted(ours, key=priority), priority):
         _fill(shares, list(equals), free, lambda each: _wished(menus[each.model], each.layout))
+    lone = _lone(arrangement.placements, kept)
     if grow:
-        cards = {at: card for each in ours for at, card in zip(each.devices, each.layout.cards, strict=True)}
-        free |= {at: free[at] - int(CUSHION * size_of(card)) for at, card in cards.items()}
-        _fill(shares, ours, free, lambda each: _full(menus[each.model], each.layout, _longest(menus[each.model])))
+        cushions = {
+            at: _cushion(each, card, lone)
+            for each in ours
+            for at, card in zip(each.devices, each.layout.cards, strict=True)
+        }
+        free |= {at: free[at] - cushion for at, cushion in cushions.items()}
+        _fill(shares, ours, free, lambda each: _full(menus[each.model], each.layout, menus[each.model].longest))
 
     given = {each: shares[each] / SHARE_STEPS for each in ours}
     waiting = [each for standby in arrangement.standbys for each in standby.placements]
@@ -51,10 +55,40 @@ def spend(
         if placement in given and share:
             most = max(_full(menu, layout, length).share or 0, _wished(menu, layout).share or 0, share)
             share = min(given[placement], most)
-        return replace(placement, layout=_holding(menu, layout, share, length) or layout)
+        sized = replace(placement, layout=_within_state_blocks(menu, _holding(menu, layout, share, length) or layout))
+        reserving = replace(sized, layout=replace(sized.layout, keeps_reserve=True))
+        # Under half a GPU, the room is worth more to a second replica.
+        has_room = placement in lone and all(size <= room.free[at] for at, size in reserving.takes.items())
+        return reserving if has_room and (share or 0) > 0.5 else sized
 
     standbys = (Standby(lost, tuple(map(final, placements))) for lost, placements in arrangement.standbys)
     return Arrangement(tuple(map(final, arrangement.placements)), tuple(standbys))
+
+
+def _lone(placements: Sequence[Placement], kept: Headroom) -> set[Placement]:
+    """Those that have their GPUs to themselves, now and in every future that the plan provides for."""
+    tenants = Counter(device for each in placements for device in each.devices)
+    return {each for each in placements if all(tenants[at] == 1 and not kept.kept.get(at) for at in each.devices)}
+
+
+def _cushion(placement: Placement, card: Card | None, lone: set[Placement]) -> int:
+    layout = placement.layout
+    cushion = int((UNIFIED_CUSHION if card and card.unified_memory else CUSHION) * size_of(card))
+    reserve = max(stage.reserve_bytes for stage in layout.stages) if placement in lone else 0
+    return max(cushion, reserve) - layout.reserve if reserve else cushion
+
+
+def _within_state_blocks(menu: Menu, layout: Layout) -> Layout:
+    """With a `max_num_seqs` of our choice lowered to what the cache allows, even if it loses its margin."""
+    budgets = layout.budgets[:: layout.settings.tensor_parallel_size]
+    allowed = (
+        stage.sequences_in(budget - stage.weights_bytes - stage.overhead_bytes - stage.margin_bytes)
+        for stage, budget in zip(layout.stages, budgets, strict=True)
+    )
+    most = min((each for each in allowed if each is not None), default=layout.settings.max_num_seqs)
+    if most >= layout.settings.max_num_seqs:
+        return layout
+    return menu.resized(layout, replace(layout.service, most_seqs=max(most, 1)))
 
 
 def _fill(
@@ -88,7 +122,7 @@ def _safe(menu: Menu, layout: Layout) -> Layout:
 
 
 def _wished(menu: Menu, layout: Layout) -> Layout:
-    wish = service_at(WISH, menu.model, menu.shape)
+    wish = menu.wish
     if layout.service == wish:
         return layout
     return menu.resized(layout, replace(layout.service, requests=wish.requests, length=wish.length, with_margin=True))
@@ -100,17 +134,13 @@ def _full(menu: Menu, layout: Layout, length: int) -> Layout:
     return menu.resized(layout, replace(layout.service, requests=requests, length=length, with_margin=True))
 
 
-def _longest(menu: Menu) -> int:
-    return menu.model.max_model_len or min(longest_request(menu.shape, pool.profile) for pool in menu.pools)
-
-
 def _length(menu: Menu, replicas: Sequence[tuple[Layout, float | None]], grow: bool) -> int:
     """The longest that every replica holds, later ones included: the model's own, or a power of two below it."""
-    least, longest = menu.service.length, _longest(menu)
+    least, longest = menu.service.length, menu.longest
     if replicas[0][1] is None or menu.model.max_model_len:
         return least
     if not grow and not menu.model.gpu_memory_utilization:
-        longest = service_at(WISH, menu.model, menu.shape).length
+        longest = menu.wish.length
     powers = [2**power for power in range(longest.bit_length() - 1, 0, -1)]
     longer = (length for length in dict.fromkeys([longest, *powers]) if length > least)
     return next((length for length in longer if all(_holding(menu, *each, length) for each in replicas)), least)
@@ -127,5 +157,5 @@ def _holding(menu: Menu, layout: Layout, share: float | None, length: int) -> La
         need + new.overhead_bytes - old.overhead_bytes <= (share or 0) * size_of(card)
         for need, old, new, card in zip(layout.needs, layout.stages, longer.stages, layout.stage_cards, strict=True)
     )
-    refusals = (menu.errors(layout.profile, longer.settings, card) for card in set(layout.cards))
+    refusals = (menu.errors(layout.engine, longer.settings, card) for card in set(layout.cards))
     return longer if longer.is_within_budget and keeps_cache and not any(refusals) else None

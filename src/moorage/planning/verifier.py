@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, inf
 
+from moorage.engines.registry import engine_of
 from moorage.planning.problem import Counts, Problem, Survive
-from moorage.planning.rules import judge_settings
-from moorage.sizing.memory import footprint, host_bytes
-from moorage.sizing.profiles import Profile, profile_for
-from moorage.sizing.settings import Settings, settings_for
+from moorage.sizing.settings import Settings
 from moorage.spec.catalogue import matches
 from moorage.spec.cluster import Card
 from moorage.spec.findings import Verdict, verdict_of
+from moorage.spec.installation import release_of
 from moorage.spec.plan import Replica
 
 Place = tuple[str, int | None]
@@ -99,15 +98,16 @@ class _Site:
     def rules_of_hardware(self, replica: Replica) -> dict[str, bool]:
         places, nodes = [(rank.node, rank.gpu) for rank in replica.ranks], [rank.node for rank in replica.ranks]
         gpus = [place for place in places if place[1] is not None]
-        versions = {self.engines.get(node, {}).get(replica.engine) for node in nodes}
+        releases = {release_of(self.engines.get(node, {}).get(replica.engine, "")) for node in nodes}
         return {
             "its devices may be used": all(place in self.cards for place in places),
             "its ranks match its sizes": len(places) == replica.tensor_parallel_size * replica.pipeline_parallel_size,
             "its ranks are on distinct cards": len(set(gpus)) == len(gpus),
             "its nodes hold equal runs of ranks": len(set(Counter(nodes).values())) == 1
             and nodes == sorted(nodes, key=nodes.index),
-            "its nodes have its engine, at one version": None not in versions and len(versions) == 1,
-            "only vLLM crosses nodes": replica.engine == "vllm" or len(set(nodes)) == 1,
+            "its nodes have its engine, at one release": "" not in releases and len(releases) == 1,
+            "it crosses nodes only if its engine can": engine_of(replica).capabilities.pipelines
+            or len(set(nodes)) == 1,
         }
 
     def rules_of_layout(self, replica: Replica) -> dict[str, bool]:
@@ -115,7 +115,13 @@ class _Site:
         stages = self._stages(replica)
         cards = {card for stage in stages for _, card in stage}
         keys = (*_SETTINGS, "gpu_memory_utilization") if None not in cards else _SETTINGS
-        findings = [each for card in cards for each in judge_settings(replica.model, shape, *self._run(replica), card)]
+        engine, settings = engine_of(replica), self._settings(replica)
+        findings = [each for card in cards for each in engine.check(replica.model, shape, settings, card)]
+        whole_prompt = None if settings.chunked_prefill else model.max_num_batched_tokens
+        ages = defaultdict(list)
+        for rank in replica.ranks:
+            card = self.cards[rank.node, rank.gpu]
+            ages[rank.node].append((card and card.compute_capability) or inf)
         return {
             **{f"{key} is as written": getattr(model, key) in (None, getattr(replica, key)) for key in keys},
             "engine is as written": model.engine in ("auto", replica.engine),
@@ -129,7 +135,8 @@ class _Site:
             and sum(layers) == shape.layers
             and min(layers) > 0,
             "its length is not below the floor": replica.max_model_len
-            >= (model.max_model_len or min(2048, shape.max_length)),
+            >= (model.max_model_len or min(2048, shape.max_length, whole_prompt or inf)),
+            "each node's oldest GPU comes first": all(each[0] == min(each) for each in ages.values()),
             "its engine accepts it": verdict_of(findings) is not Verdict.FAILS,
         }
 
@@ -139,20 +146,26 @@ class _Site:
             min((card for _, card in stage), key=lambda card: (card.total_bytes, card.name) if card else ())
             for stage in self._stages(replica)
         ]
-        stages = footprint(self.shapes[replica.model], *self._run(replica), smallest)
+        stages = engine_of(replica).estimate(self.shapes[replica.model], self._settings(replica), smallest)
         ranks = [(rank, stages[number // replica.tensor_parallel_size]) for number, rank in enumerate(replica.ranks)]
         return {
-            "each budget is its share of that card": all(
-                rank.budget_bytes == ceil(share * card.total_bytes)
+            "each budget is its share of that GPU, or all that an extensible cache can get": all(
+                rank.budget_bytes == asked
+                or (rank.budget_bytes < asked and rank.reserved_bytes >= stage.reserve_bytes > 0)
+                for rank, stage in ranks
+                if (card := self.cards[rank.node, rank.gpu]) and (asked := ceil(share * card.total_bytes))
+            ),
+            "it takes over half of a GPU that allows one process": all(
+                2 * rank.taken_bytes > card.total_bytes
                 for rank in replica.ranks
-                if (card := self.cards[rank.node, rank.gpu])
+                if (card := self.cards[rank.node, rank.gpu]) and card.exclusive
             ),
             "each budget holds its weights, overhead and cache": all(
                 rank.budget_bytes >= stage.weights_bytes + stage.overhead_bytes + rank.kv_cache_bytes
                 for rank, stage in ranks
             ),
-            "its cache holds its requests": all(
-                rank.kv_cache_bytes >= stage.cache_bytes_for(requests) for rank, stage in ranks
+            "its cache holds its requests, and a state for each sequence": all(
+                rank.kv_cache_bytes >= stage.cache_bytes_for(requests, replica.max_num_seqs) for rank, stage in ranks
             ),
             "its CUDA contexts are counted": all(rank.context_bytes >= stage.context_bytes for rank, stage in ranks),
         }
@@ -160,9 +173,9 @@ class _Site:
     def load(self, replicas: Iterable[Replica]) -> Counter[Place]:
         load: Counter[Place] = Counter()
         for replica in replicas:
-            host = host_bytes(*self._run(replica))
+            host = engine_of(replica).capabilities.host_bytes(len(replica.ranks))
             for rank in replica.ranks:
-                load[rank.node, rank.gpu] += rank.budget_bytes + rank.context_bytes
+                load[rank.node, rank.gpu] += rank.taken_bytes
                 load[rank.node, None] += 0 if rank.gpu is None else host
         return load
 
@@ -177,10 +190,10 @@ class _Site:
         )
         return [set(ranks[first : first + width]) for first in range(0, len(ranks), width)]
 
-    def _run(self, replica: Replica) -> tuple[Profile, Settings]:
+    def _settings(self, replica: Replica) -> Settings:
         """As the engine will be told to run it."""
-        profile = profile_for("vllm" if replica.engine == "vllm" else "builtin", replica.engine_version)
         card = self.cards[replica.ranks[0].node, replica.ranks[0].gpu]
-        model = self.models[replica.model].model_copy(update={"max_model_len": replica.max_model_len})
-        usual = settings_for(model, self.shapes[replica.model], profile, card)
-        return profile, replace(usual, **{key: getattr(replica, key) for key in (*_SETTINGS, "layers_per_stage")})
+        told = {"max_model_len": replica.max_model_len, "kv_cache_dtype": replica.kv_cache_dtype}
+        model = self.models[replica.model].model_copy(update=told)
+        usual = engine_of(replica).settings(model, self.shapes[replica.model], card)
+        return replace(usual, **{key: getattr(replica, key) for key in (*_SETTINGS, "layers_per_stage")})

@@ -1,22 +1,25 @@
 """Finds a model's small files, in a folder or on the hub. The only part of sizing that does I/O."""
 
+import json
 import logging
 import os
 import re
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from moorage.sizing.chat_format import CHAT_FILES, TOKENIZER_CONFIG, chat_format_from
 from moorage.sizing.hub_errors import explain, failure
 from moorage.sizing.models import files
 from moorage.sizing.models.headers import MAX_HEADER_BYTES, Stored, parse_header, weigh, whole_checkpoint
 from moorage.sizing.shape import ModelShape
-from moorage.spec.config import ModelConfig
-from moorage.spec.findings import Code, InputError, Location, error
+from moorage.spec.config import Config, ModelConfig
+from moorage.spec.findings import Code, Finding, InputError, Location, error
 
 T = TypeVar("T")
 
@@ -24,6 +27,11 @@ DEADLINE_SECONDS = 15
 CACHED_DEADLINE_SECONDS = 3
 """With a copy in the cache there is less to wait for."""
 MAX_REMOTE_SHARDS = 48
+READERS = 8
+_SOURCE_KEYS = {
+    *("model", "revision", "hf_overrides", "adapters", "runner", "trust_remote_code"),
+    *("tokenizer", "chat_template"),
+}
 
 _HUB_ID = re.compile(r"(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)
 
@@ -36,10 +44,44 @@ class _Source:
     """Empty unless the hub has just answered."""
 
 
+def read_shapes(config: Config) -> dict[str, ModelShape]:
+    """Each source is read once, and all errors are raised together."""
+    reads: dict[str, Future[ModelShape]] = {}
+    with ThreadPoolExecutor(READERS) as readers:
+        for model in config.placed_models.values():
+            if _source_of(model) not in reads:
+                reads[_source_of(model)] = readers.submit(read_model, model)
+    shapes, findings = {}, []
+    for name, model in config.placed_models.items():
+        try:
+            shapes[name] = reads[_source_of(model)].result()
+        except InputError as unreadable:
+            findings += [_located(finding, name, config) for finding in unreadable.findings]
+    if findings:
+        raise InputError(*findings)
+    return shapes
+
+
+def _source_of(model: ModelConfig) -> str:
+    return json.dumps(model.model_dump(include=_SOURCE_KEYS), sort_keys=True)
+
+
+def _located(finding: Finding, name: str, config: Config) -> Finding:
+    location: Location = finding.location
+    if location.file is None:
+        location = config.locate("models", name, location.path or "model")
+    return replace(finding, model=finding.model or name, location=location)
+
+
 def read_model(model: ModelConfig) -> ModelShape:
     """Raises `InputError`. Where the fault is not in a local file, its location is a key of moorage.yaml."""
+    # Looked for beside the model, so that the two do not wait for the hub in turn.
+    tokenizer = _begin(partial(_find_tokenizer, model.tokenizer)) if model.tokenizer else None
     source = _find(model.source, model.revision, files.MODEL_FILES, "model")
     shape = files.shape_from(_read(source, files.MODEL_FILES, model.source), model.hf_overrides)
+    if shape.task_with(model.runner) == "generate":
+        found = _chat_files(model.tokenizer or model.source, tokenizer.result() if tokenizer else source)
+        shape = replace(shape, chat=chat_format_from(found, model.chat_template, shape.model_type))
     stored = _local_headers(source.folder)
     if not stored and (shape.quantization or not shape.known):
         # For the rest the config alone is exact, and asking would only take time.
@@ -65,6 +107,27 @@ def _find(name: str, revision: str | None, wanted: Sequence[str], key: str) -> _
         raise failure(Code.MODEL_NOT_FOUND, message, key, "write ORG/NAME, or the path of the model's folder")
     folder = _in_model_path(name, wanted[0])
     return _Source(folder) if folder else _from_hub(name, revision, wanted, key)
+
+
+def _find_tokenizer(name: str) -> _Source | None:
+    """A plan does not need it, and `serve` says why it cannot be had."""
+    try:
+        return _find(name, None, (TOKENIZER_CONFIG,), "tokenizer")
+    except InputError:
+        return None
+
+
+def _chat_files(name: str, source: _Source | None) -> dict[str, bytes]:
+    """Those that can be read. The hub is asked only for what the cache lacks."""
+    if source is None:
+        return {}
+    missing = [file for file in CHAT_FILES if file in source.hub_files and not (source.folder / file).exists()]
+    _within(DEADLINE_SECONDS, [partial(_download, name, file, source.commit) for file in missing])
+    found: dict[str, files.File] = {}
+    for file in CHAT_FILES:
+        with suppress(InputError):
+            found |= _read(source, [file], name)
+    return {file: each.content for file, each in found.items()}
 
 
 def _in_model_path(name: str, needed: str) -> Path | None:
@@ -96,51 +159,64 @@ def _from_hub(name: str, revision: str | None, wanted: Sequence[str], key: str) 
 
 
 def _fetch(name: str, revision: str | None, wanted: Sequence[str], cached: Path | None) -> _Source:
-    from huggingface_hub import hf_hub_download, model_info
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Silent(tqdm):
-        def display(self, *_: object, **__: object) -> bool:
-            return False
+    from huggingface_hub import model_info
 
     info = model_info(name, revision=revision, timeout=DEADLINE_SECONDS)
     listed = [file.rfilename for file in info.siblings or ()]
     folder = cached
     if folder is None or folder.name != info.sha:
         # Asked for by the revision's name, so that the cache can resolve that name offline.
-        folder = Path(hf_hub_download(name, wanted[0], revision=revision, tqdm_class=Silent)).parent
+        folder = _download(name, wanted[0], revision).parent
     for file in wanted[1:]:
         if file in listed:
-            hf_hub_download(name, file, revision=folder.name, tqdm_class=Silent)
+            _download(name, file, folder.name)
     return _Source(folder, folder.name, listed)
+
+
+def _download(name: str, file: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        def display(self, *_: object, **__: object) -> bool:
+            return False
+
+    return Path(hf_hub_download(name, file, revision=revision, tqdm_class=Silent))
 
 
 def _within(seconds: float, jobs: Sequence[Callable[[], T]]) -> list[Future[T]]:
     """The hub's client takes its timeouts from the environment and retries. A late job is left behind."""
+    futures = [_begin(job) for job in jobs]
+    wait(futures, seconds)
+    return futures
 
-    def run(job: Callable[[], T], future: Future[T]) -> None:
+
+def _begin(job: Callable[[], T]) -> Future[T]:
+    """On a thread that, unlike an executor's, does not hold up the program's exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
         try:
             future.set_result(job())
         except Exception as cause:  # noqa: BLE001  Handed to the waiting thread.
             future.set_exception(cause)
 
-    futures: list[Future[T]] = [Future() for _ in jobs]
-    for job, future in zip(jobs, futures, strict=True):
-        threading.Thread(target=run, args=(job, future), daemon=True).start()
-    wait(futures, seconds)
-    return futures
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def _read(source: _Source, names: Sequence[str], owner: str) -> dict[str, files.File]:
     found = {}
-    for path in filter(os.path.isfile, (source.folder / name for name in names)):
+    for name in names:
+        if not os.path.isfile(path := source.folder / name):  # noqa: PTH113
+            continue
         try:
             with path.open("rb") as file:
                 content = file.read(files.MAX_FILE_BYTES + 1)
         except OSError as cause:
             message = f"cannot read {path}: {cause.strerror}"
             raise InputError(error(Code.FILE_UNREADABLE, message, location=Location(str(path)))) from None
-        found[path.name] = files.File(path.name, owner, content, None if source.commit else str(path))
+        found[name] = files.File(name, owner, content, None if source.commit else str(path))
     return found
 
 

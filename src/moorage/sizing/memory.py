@@ -1,22 +1,13 @@
-"""The memory of one rank in each pipeline stage."""
+"""The memory of one rank in a pipeline stage."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from moorage.sizing import builtin
-from moorage.sizing.cache import CacheLayout, cache_layout
-from moorage.sizing.overhead import overhead_of
-from moorage.sizing.profiles import Profile
+from moorage.sizing.cache import CacheLayout
 from moorage.sizing.settings import Settings
-from moorage.sizing.shape import ModelShape
-from moorage.sizing.stage import stage_of
-from moorage.sizing.weights import Loading, stage_weights
-from moorage.spec.cluster import Card
-from moorage.spec.units import GIB
 
-# CUDA's libraries and torch, mapped by the rank's process; vLLM's own server processes come on top.
-HOST_RANK_BYTES, HOST_SERVER_BYTES = 2 * GIB, 2 * GIB
+Span = tuple[int, int]
+"""A stage's first layer, and the one after its last."""
 
 
 @dataclass(frozen=True)
@@ -27,46 +18,44 @@ class StageMemory:
     margin_bytes: int
     """Held back from the cache in case the estimate is wrong."""
     context_bytes: int
-    """On the card but outside the budget."""
+    """On the GPU but outside the budget."""
     cache: CacheLayout
+    reserve_bytes: int = 0
+    """What an extensible cache leaves free on the GPU, whatever the share; 0 for any other cache."""
+    state_bytes: int = 0
+    """The part of the overhead that is recurrent states, where those are allocated beside the cache."""
+    needs_state_blocks: bool = False
+    """The engine starts only if the cache has a block for each of `max_num_seqs`."""
 
-    def cache_bytes_for(self, requests: int) -> int:
-        """The cache that holds this many requests of `max_model_len`; 0 for a model that keeps none."""
-        return self.cache.bytes_for(requests)
+    def cache_bytes_for(self, requests: int, sequences: int = 0) -> int:
+        """The cache that holds this many requests of `max_model_len`, and starts with this `max_num_seqs`.
+
+        It is 0 for a model that keeps none.
+        """
+        return max(self.cache.bytes_for(requests), self.needs_state_blocks * sequences * self.cache.block_bytes)
+
+    def sequences_in(self, cache_bytes: int) -> int | None:
+        """The greatest `max_num_seqs` that a cache of this size allows; None for any."""
+        return max(cache_bytes, 0) // self.cache.block_bytes if self.needs_state_blocks else None
+
+    def is_bound_by_states(self, cache_bytes: int, requests: int, sequences: int) -> bool:
+        """Whether a cache that is short, or nearly, would do with fewer sequences."""
+        need = self.cache_bytes_for(requests)
+        costs_more = self.state_bytes > 0 or self.cache_bytes_for(requests, sequences) > need
+        return costs_more and cache_bytes + self.state_bytes >= need
+
+    def usable(self, budget_bytes: int, free_bytes: int) -> int:
+        """What it gets of its budget on a GPU that has this much free. Only an extensible cache makes do with less."""
+        return (
+            min(budget_bytes, free_bytes - self.context_bytes - self.reserve_bytes)
+            if self.reserve_bytes
+            else budget_bytes
+        )
 
     def tokens_in(self, cache_bytes: int) -> int:
         """The tokens that a cache of this size holds, in requests of `max_model_len`."""
         return self.cache.tokens_in(cache_bytes)
 
 
-def footprint(
-    shape: ModelShape, profile: Profile, settings: Settings, cards: Sequence[Card | None]
-) -> tuple[StageMemory, ...]:
-    """One result for each pipeline stage, on that stage's card. None is a CPU."""
-    spans = pairwise(accumulate(settings.layers_per_stage, initial=0))
-    return tuple(
-        _stage_memory(shape, profile.on(card), settings, card, start, end)
-        for card, (start, end) in zip(cards, spans, strict=True)
-    )
-
-
-def host_bytes(profile: Profile, settings: Settings) -> int:
-    """The RAM that one rank on a GPU needs, with its part of the server's."""
-    ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
-    server = HOST_SERVER_BYTES // ranks if profile.engine == "vllm" else 0
-    return HOST_RANK_BYTES + server + profile.swap_bytes
-
-
-def _stage_memory(
-    shape: ModelShape, profile: Profile, settings: Settings, card: Card | None, start: int, end: int
-) -> StageMemory:
-    stage = stage_of(shape, start, end)
-    weights = stage_weights(shape, Loading.of(profile, settings, card), start, end)
-    overhead = overhead_of(shape, stage, profile, settings, card, weights)
-    return StageMemory(
-        weights_bytes=weights,
-        overhead_bytes=overhead.inside_bytes + settings.extra_memory,
-        margin_bytes=overhead.margin_bytes,
-        context_bytes=overhead.outside_bytes,
-        cache=(builtin.cache_layout if profile.engine == "builtin" else cache_layout)(stage.caches, profile, settings),
-    )
+def spans(settings: Settings) -> list[Span]:
+    return list(pairwise(accumulate(settings.layers_per_stage, initial=0)))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from moorage.sizing.chat_format import ChatFormat
 from moorage.sizing.quantization import Packing
-from moorage.spec.config import Dtype, Runner
+from moorage.spec.config import Dtype, Runner, Task
 
 
 class Split(Enum):
@@ -31,6 +32,12 @@ class Tensor:
     """When above 0, there is one such tensor for each of this many experts."""
     packing: Packing | None = None
     """How the checkpoint quantizes it."""
+    parts: int = 0
+    """The heads or groups that its rows form, where ranks take whole ones."""
+    copied: bool = False
+    """The checkpoint lacks it. An engine that fuses its projections fills it from another."""
+    offloaded: bool = False
+    """A table that an engine may keep in the host's memory."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,8 @@ class Attention:
     """Latent attention (MLA) caches this in place of the heads, whole on every rank."""
     index_bytes: int = 0
     """Sparse attention's own key."""
+    source_tokens: int = 0
+    """Cross-attention caches this many tokens of an encoder's output, and none of the request's."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +69,25 @@ class State:
 
 
 @dataclass(frozen=True)
+class Pages:
+    """A cache whose format vLLM's kernels fix, whole on every rank. It stands in for the layer's `Attention`."""
+
+    tokens: int
+    page_bytes: int
+    window: int | None = None
+
+
+Cache = Attention | State | Pages
+
+
+@dataclass(frozen=True)
 class Experts:
     count: int
     active: int
     width: int
+    hidden_size: int
+    """The model's, or that of the smaller space in which latent experts work."""
+    gated: bool
 
 
 @dataclass(frozen=True)
@@ -73,20 +97,21 @@ class Layer:
     working_values: int
     """The most values alive for each token in a forward pass, over all ranks, the hidden states aside."""
     experts: Experts | None = None
+    other_caches: tuple[Cache, ...] = ()
 
 
 @dataclass(frozen=True)
 class Tower:
-    """An image encoder and its projector."""
+    """The encoders of images and sound, with their projectors. The figures are for the one that takes most."""
 
     tensors: tuple[Tensor, ...]
     hidden_size: int
     working_values: int
     """As a layer's, for each patch."""
     patches_per_token: int
-    pixel_values_per_patch: int
+    input_values_per_patch: int
     tokens_per_image: int
-    """For the largest image."""
+    """For the largest image or, with no encoder for images, the longest sound."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +157,22 @@ class ModelShape:
     """transformers can split it over ranks."""
     overflows_float16: bool
 
+    architectures: tuple[str, ...] = ()
+    """The classes that its config names."""
+    task: Task = "generate"
+    """What it does under its own `runner`."""
+    whole_prompt: bool = False
+    """Though causal, it cannot read a prompt in pieces: it pools over all tokens, or decodes an encoder's output."""
+    media_tokens: int = 0
+    """The tokens of its largest image, video or sound, where one cannot be split over steps."""
+    encoder_decoder: bool = False
+    one_stage: bool = False
+    """It cannot be divided into pipeline stages."""
+    streams: int = 1
+    """Hidden states that pass from layer to layer."""
+    cache_dtype: str | None = None
+    """The format of the KV cache that the checkpoint was calibrated for."""
+    chat: ChatFormat = field(default_factory=ChatFormat, hash=False)
     weighed: bool = False
     """The count was checked against the checkpoint's headers."""
     revision: str | None = None
@@ -140,6 +181,17 @@ class ModelShape:
     """vLLM's `max_loras`."""
     adapter_rank: int = 0
     """vLLM's `max_lora_rank`."""
+
+    def task_with(self, runner: Runner | None) -> Task:
+        """A generating model that is run with `pooling` embeds."""
+        if runner in (None, self.runner):
+            return self.task
+        return "embed" if runner == "pooling" else "generate"
+
+    @property
+    def guessed(self) -> bool:
+        """Even its weights may be far out, so a shortage of memory proves nothing."""
+        return not self.known and not self.weighed
 
     @property
     def layers(self) -> int:

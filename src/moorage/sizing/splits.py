@@ -2,51 +2,52 @@
 
 from dataclasses import replace
 
-from moorage.sizing.profiles import Profile
 from moorage.sizing.quantization import Packing, method_of
 from moorage.sizing.settings import Settings
 from moorage.sizing.shape import ModelShape, Split, State, Tensor
-from moorage.sizing.weights import VOCABULARY_PADDING, Loading, packing_of, round_up
+from moorage.sizing.weights import Loader, Loading, packing_of, round_up
 
 MOST_RANKS_OFFERED = 16
 SMALLEST_EXPERT_GROUP = 32
 
 
-def usable_ranks(shape: ModelShape, profile: Profile, settings: Settings) -> list[int]:
+def usable_ranks(shape: ModelShape, loader: Loader, settings: Settings) -> list[int]:
     tried = (replace(settings, tensor_parallel_size=ranks) for ranks in range(1, MOST_RANKS_OFFERED + 1))
     return [
         each.tensor_parallel_size
         for each in tried
-        if not uneven_split(shape, profile, each) and not uneven_groups(shape, profile, each)
+        if not uneven_split(shape, loader, each) and not uneven_groups(shape, loader, each)
     ]
 
 
-def uneven_split(shape: ModelShape, profile: Profile, settings: Settings) -> str | None:
+def uneven_split(shape: ModelShape, loader: Loader, settings: Settings) -> str | None:
     """The first part of the model that the ranks cannot share evenly, such as `9 attention heads`."""
-    ranks, vllm = settings.tensor_parallel_size, profile.engine == "vllm"
+    ranks = settings.tensor_parallel_size
     if shape.heads % ranks:
         return f"{shape.heads} attention heads"
-    # vLLM gives several ranks a copy of one head; transformers does not.
-    if shape.kv_heads % ranks and (ranks % shape.kv_heads or not vllm):
-        return f"{shape.kv_heads} key-value head{'s' * (shape.kv_heads > 1)}"
+    for heads in _kv_heads(shape):
+        if heads % ranks and (ranks % heads or not loader.copies_kv_heads):
+            return f"{heads} key-value head{'s' * (heads > 1)}"
     for layer in shape.distinct_layers:
         if isinstance(layer.cache, State) and layer.cache.heads % ranks:
             return f"{layer.cache.heads} recurrent heads"
         for tensor in _divided(layer.tensors, settings):
+            if tensor.split is Split.ROWS and tensor.parts % ranks:
+                return f"{tensor.parts} groups of heads"
             if shape.known and tensor.split is Split.COLUMNS and tensor.columns % ranks:
                 return f"an MLP of width {tensor.columns:,}"
-    if vllm and (padded := round_up(shape.vocab_size, VOCABULARY_PADDING)) % ranks:
+    if loader.vocabulary_padding > 1 and (padded := round_up(shape.vocab_size, loader.vocabulary_padding)) % ranks:
         return f"a padded vocabulary of {padded:,} tokens"
     return None
 
 
-def uneven_groups(shape: ModelShape, profile: Profile, settings: Settings) -> str | None:
+def uneven_groups(shape: ModelShape, loader: Loader, settings: Settings) -> str | None:
     """How a rank's part of a matrix would cut through values that share a scale."""
     ranks = settings.tensor_parallel_size
     # bitsandbytes quantizes a matrix as one run of values, and MXFP4's kernels pad theirs.
     if ranks == 1 or method_of(settings.quantization or "") in ("", "bitsandbytes", "mxfp4"):
         return None
-    loading = Loading.of(profile, settings, None)
+    loading = Loading.of(loader, settings, None)
     for tensor in (tensor for layer in shape.distinct_layers for tensor in _divided(layer.tensors, settings)):
         packing = packing_of(tensor, shape, loading)
         size, group = _size_and_group(tensor, packing, shape) if packing else (0, 1)
@@ -56,6 +57,12 @@ def uneven_groups(shape: ModelShape, profile: Profile, settings: Settings) -> st
                 f"which are quantized in groups of {group}."
             )
     return None
+
+
+def _kv_heads(shape: ModelShape) -> list[int]:
+    """Kinds of layers may differ in them."""
+    tensors = (tensor for layer in shape.distinct_layers for tensor in layer.tensors)
+    return sorted({shape.kv_heads} | {each.parts for each in tensors if each.split is Split.KV_HEADS}, reverse=True)
 
 
 def _divided(tensors: tuple[Tensor, ...], settings: Settings) -> list[Tensor]:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
-from moorage.sizing.shape import Attention, Experts, ModelShape, State
+from moorage.sizing.shape import Attention, Cache, Experts, ModelShape, State
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Stage:
     first: bool
     last: bool
     layers: int
-    caches: tuple[tuple[Attention | State, int], ...]
+    caches: tuple[tuple[Cache, int], ...]
     """Each kind of cache, and how many layers have it."""
     working_values: int
     experts: Experts | None
@@ -23,7 +23,7 @@ class Stage:
 @lru_cache(maxsize=4096)
 def stage_of(shape: ModelShape, start: int, end: int) -> Stage:
     layers = shape.stack[start:end]
-    caches = Counter(layer.cache for layer in layers if layer.cache)
+    caches = Counter(each for layer in layers for each in (layer.cache, *layer.other_caches) if each)
     return Stage(
         first=start == 0,
         last=end == shape.layers,

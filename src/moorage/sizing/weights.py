@@ -5,15 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from moorage.sizing.profiles import Profile
 from moorage.sizing.quantization import EXPERTS_ONLY, MXFP4, NF4, NF4_NESTED, WHILE_LOADING, Packing
 from moorage.sizing.settings import Settings
 from moorage.sizing.shape import Attention, Layer, ModelShape, Split, Tensor
 from moorage.spec.cluster import Card
 from moorage.spec.units import MIB
 
-VOCABULARY_PADDING = 64
-_FUSED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_FUSED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "in_proj_z": "in_proj_qkv"}
 """vLLM holds each of these in one tensor with another."""
 
 
@@ -26,29 +24,41 @@ def round_up(size: int, multiple: int) -> int:
 
 
 @dataclass(frozen=True)
+class Loader:
+    """How an engine holds a checkpoint. The defaults describe transformers."""
+
+    vocabulary_padding: int = 1
+    copies_kv_heads: bool = False
+    """It fuses the projections of attention, with copies of a head for further ranks or for a missing value."""
+    rotary_table: bool = False
+    """Every rank computes the rotary angles of all positions while it loads."""
+    expands_nested_scales: bool = False
+    offloads_tables: bool = False
+    keeps_blocks_whole: bool = False
+
+
+@dataclass(frozen=True)
 class Loading:
     """The few settings that weights depend on."""
 
-    vllm: bool
+    loader: Loader
     ranks: int
     expert_parallel: bool
     value_bytes: int
     quantization: str | None
     generates: bool
-    expands_nested_scales: bool
     on_gpu: bool
     capability: float | None
 
     @classmethod
-    def of(cls, profile: Profile, settings: Settings, card: Card | None) -> "Loading":
+    def of(cls, loader: Loader, settings: Settings, card: Card | None) -> "Loading":
         return cls(
-            vllm=profile.engine == "vllm",
+            loader=loader,
             ranks=settings.tensor_parallel_size,
             expert_parallel=settings.enable_expert_parallel,
             value_bytes=settings.value_bytes,
             quantization=settings.quantization,
             generates=settings.runner == "generate",
-            expands_nested_scales=profile.expands_nested_scales,
             on_gpu=card is not None,
             capability=card.compute_capability if card else None,
         )
@@ -66,11 +76,11 @@ def stage_weights(shape: ModelShape, loading: Loading, start: int, end: int) -> 
         tensors += shape.tower.tensors
     each_layer = {id(layer): _layer_bytes(layer, shape, loading) for layer in shape.distinct_layers}
     layers = sum(each_layer[id(layer)] for layer in shape.stack[start:end])
-    rotary_table = shape.rotary_values * loading.value_bytes if loading.vllm else 0
+    rotary_table = shape.rotary_values * loading.value_bytes if loading.loader.rotary_table else 0
     return max(_bytes(tensors, shape, loading) + layers, 0) + rotary_table
 
 
-def rank_dimensions(tensor: Tensor, shape: ModelShape, loading: Loading) -> tuple[int, int, int]:
+def rank_dimensions(tensor: Tensor, loading: Loading) -> tuple[int, int, int]:
     """How many copies of a tensor one rank holds, with how many rows and columns."""
     copies, rows, columns, ranks = max(tensor.experts, 1), tensor.rows, tensor.columns, loading.ranks
     if tensor.experts and loading.expert_parallel:
@@ -81,15 +91,15 @@ def rank_dimensions(tensor: Tensor, shape: ModelShape, loading: Loading) -> tupl
         case Split.COLUMNS:
             columns = divide_up(columns, ranks)
         case Split.KV_HEADS:
-            rows = divide_up(rows, min(ranks, shape.kv_heads))
+            rows = divide_up(rows, min(ranks, tensor.parts))
         case Split.VOCABULARY:
-            rows = divide_up(round_up(rows, VOCABULARY_PADDING if loading.vllm else 1), ranks)
+            rows = divide_up(round_up(rows, loading.loader.vocabulary_padding), ranks)
     return copies, rows, columns
 
 
 def packing_of(tensor: Tensor, shape: ModelShape, loading: Loading) -> Packing | None:
     if shape.quantization:
-        return NF4 if tensor.packing == NF4_NESTED and loading.expands_nested_scales else tensor.packing
+        return NF4 if tensor.packing == NF4_NESTED and loading.loader.expands_nested_scales else tensor.packing
     if not loading.quantization or not tensor.linear or (loading.quantization in EXPERTS_ONLY and not tensor.experts):
         return None
     return WHILE_LOADING.get(loading.quantization)
@@ -101,7 +111,7 @@ def _layer_bytes(layer: Layer, shape: ModelShape, loading: Loading) -> int:
         # Latent attention multiplies by this matrix directly, so vLLM keeps it unquantized as well.
         absorbed = next(tensor for tensor in layer.tensors if tensor.name.endswith("kv_b_proj"))
         total += _bytes([replace(absorbed, linear=False, packing=None)], shape, loading)
-    adapted = (rank_dimensions(tensor, shape, loading) for tensor in layer.tensors if tensor.linear)
+    adapted = (rank_dimensions(tensor, loading) for tensor in layer.tensors if tensor.linear)
     adapter_values = shape.adapter_rank * sum(copies * (rows + columns) for copies, rows, columns in adapted)
     return total + shape.adapter_slots * adapter_values * loading.value_bytes
 
@@ -109,20 +119,34 @@ def _layer_bytes(layer: Layer, shape: ModelShape, loading: Loading) -> int:
 def _bytes(tensors: Iterable[Tensor], shape: ModelShape, loading: Loading) -> int:
     allocations: Counter[tuple[str, str]] = Counter()
     for tensor in tensors:
-        copies, rows, columns = rank_dimensions(tensor, shape, loading)
+        if _is_absent(tensor, loading):
+            continue
+        copies, rows, columns = rank_dimensions(tensor, loading)
         packing = packing_of(tensor, shape, loading)
         if packing == MXFP4 and tensor.experts:
             rows, columns = _padded_for_kernel(tensor, rows, columns, loading.capability)
         each = packing.bytes_for(rows, columns) if packing else rows * columns * loading.value_bytes
         module, _, name = tensor.name.rpartition(".")
-        allocations[module, _FUSED.get(name, name)] += copies * each
-    return sum(map(_as_allocated, allocations.values())) if loading.on_gpu else allocations.total()
+        scales = each - rows * columns * packing.bits // 8 if packing else 0
+        allocations[module, _FUSED.get(name, name)] += copies * (each - scales)
+        allocations[module, f"{_FUSED.get(name, name)}_scale"] += copies * scales
+    return (
+        sum(_as_allocated(size, loading.loader) for size in allocations.values())
+        if loading.on_gpu
+        else allocations.total()
+    )
 
 
-def _as_allocated(size: int) -> int:
+def _is_absent(tensor: Tensor, loading: Loading) -> bool:
+    on_host = tensor.offloaded and loading.on_gpu and loading.loader.offloads_tables
+    return on_host or (tensor.copied and not loading.loader.copies_kv_heads)
+
+
+def _as_allocated(size: int, loader: Loader) -> int:
     """torch rounds a large CUDA allocation up to 2 MiB, and reuses the rest only if it is over 1 MiB."""
     rounded = round_up(size, 2 * MIB)
-    return rounded if size >= 10 * MIB and rounded - size <= MIB else size
+    wasted = rounded - size <= MIB or (loader.keeps_blocks_whole and size >= 20 * MIB)
+    return rounded if size >= 10 * MIB and wasted else size
 
 
 def _padded_for_kernel(tensor: Tensor, rows: int, columns: int, capability: float | None) -> tuple[int, int]:

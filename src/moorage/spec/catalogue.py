@@ -1,9 +1,9 @@
-"""Known cards, found by their names as people and drivers write them."""
+"""Known GPUs, found by their names as people and drivers write them."""
 
 import csv
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +18,8 @@ LEAST_USABLE_FRACTION = 0.88
 
 _SIZE = re.compile(r"\b(\d{1,4}) ?(?:gib|gb|g)\b")
 _NOISE = re.compile(
-    r"\b(nvidia|geforce|tesla|quadro|sxm\d?|pcie?|hbm\w*|generation|blackwell|workstation|server|edition|max q)\b"
+    r"\b(nvidia|geforce|tesla|quadro|sxm\d?|pcie?|hbm\w*|generation|blackwell|workstation|server|edition|max q"
+    r"|sff|ac|hgx|grace|hopper|superchip)\b"
 )
 
 
@@ -28,6 +29,8 @@ class _Entry:
     family: str
     box_bytes: int
     usual: bool
+    aliases: tuple[str, ...]
+    """Names that read as another GPU or size. The 480GB of `GH200 480GB` is its host's RAM."""
 
 
 def known_cards() -> tuple[Card, ...]:
@@ -40,25 +43,26 @@ def find_card(
     """The card called `name`. Any name will do with `memory` (the size on the box) or `total_bytes` (torch's)."""
     key, named_size = _read_name(name)
     family = _entries_called(key)
-    capability = compute_capability or next((entry.card.compute_capability for entry in family), None)
+    kind = family[0].card if family else Card(name, 0, None)
+    kind = replace(kind, name=name.strip(), compute_capability=compute_capability or kind.compute_capability)
     if total_bytes:
         sized = [entry for entry in family if _could_be(total_bytes, entry.box_bytes)]
-        return Card(sized[0].card.name if sized else name.strip(), total_bytes, capability)
+        return replace(kind, name=sized[0].card.name if sized else kind.name, total_bytes=total_bytes)
     size = memory or named_size
     chosen = [entry for entry in family if (entry.box_bytes == size if size else entry.usual or len(family) == 1)]
     if chosen:
-        return Card(chosen[0].card.name, chosen[0].card.total_bytes, capability)
+        return replace(kind, name=chosen[0].card.name, total_bytes=chosen[0].card.total_bytes)
     if memory:
-        return Card(name.strip(), _less_driver(memory), capability)
+        return replace(kind, total_bytes=_less_driver(memory))
     raise ValueError(_why_unknown(name, key, family))
 
 
 def matches(card: Card, wanted: str) -> bool:
     """Whether `card` is what the `gpu` key asks for. A family matches every size."""
     key, size = _read_name(wanted)
-    own_key, _ = _read_name(card.name)
+    own_key, own_size = _read_name(card.name)
     families = {entry.family for entry in _entries_called(own_key)}
-    return key in {own_key, *families} and (size is None or _could_be(card.total_bytes, size))
+    return key in {own_key, *families} and (size in (None, own_size) or _could_be(card.total_bytes, size))
 
 
 def _could_be(total_bytes: int, box_bytes: int) -> bool:
@@ -71,6 +75,16 @@ def _less_driver(box_bytes: int) -> int:
 
 @cache
 def _read_name(name: str) -> tuple[str, int | None]:
+    """The key and the size that a name means."""
+    key, size = _split_name(name)
+    if entry := _aliases().get((key, size)):
+        return entry.family, entry.box_bytes if size else None
+    if entry := _aliases().get((key, None)):
+        return entry.family, size
+    return key, size
+
+
+def _split_name(name: str) -> tuple[str, int | None]:
     """`NVIDIA A100-SXM4-80GB` is `a100` and 80 GiB; `rtx_3090` is `3090` and no size."""
     words = re.sub(r"[\W_]+", " ", name.lower())
     size = _SIZE.search(words)
@@ -97,8 +111,14 @@ def _entries() -> tuple[_Entry, ...]:
         return tuple(map(_entry, csv.DictReader(file)))
 
 
+@cache
+def _aliases() -> dict[tuple[str, int | None], _Entry]:
+    return {_split_name(alias): entry for entry in _entries() for alias in entry.aliases}
+
+
 def _entry(row: dict[str, str]) -> _Entry:
     box_bytes = int(row["box_gib"]) * GIB
     total_bytes = int(float(row["torch_gib"]) * GIB) if row["torch_gib"] else _less_driver(box_bytes)
-    card = Card(row["name"], total_bytes, float(row["compute_capability"]))
-    return _Entry(card, _read_name(row["family"])[0], box_bytes, row["usual"] == "yes")
+    card = Card(row["name"], total_bytes, float(row["compute_capability"]), row["unified_memory"] == "yes")
+    aliases = tuple(filter(None, row["aliases"].split("|")))
+    return _Entry(card, _split_name(row["family"])[0], box_bytes, row["usual"] == "yes", aliases)

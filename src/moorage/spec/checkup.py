@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moorage.spec.cluster import Gpu
+from moorage.spec.cluster import Gpu, UnusableGpu
 from moorage.spec.findings import Report
+from moorage.spec.measurement import Measurement
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,14 @@ class NodeFacts:
     engines: Mapping[str, str]
     ray_gpus: int | None = None
     cannot_reach: tuple[str, ...] = ()
+    cuda: str | None = None
+    """The newest CUDA that its libcuda runs."""
+    unusable_gpus: tuple[UnusableGpu, ...] = ()
+    """NVML counts these too."""
 
 
 @dataclass(frozen=True)
 class Checkup(Report):
     nodes: tuple[NodeFacts, ...] = ()
+    measured: Measurement | None = None
+    """The figures in a log."""

@@ -1,7 +1,10 @@
 """Hardware, whether detected or described."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+
+from moorage.spec.installation import Installation, versions_of
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,10 @@ class Card:
     """What torch reports, which is what a share is a fraction of: the size on the box less the driver's part."""
     compute_capability: float | None
     """None for a card that was described without one; rules that need it are then not applied."""
+    unified_memory: bool = False
+    """Its memory is the host's RAM, so the host's processes take from it too."""
+    exclusive: bool = False
+    """Its compute mode allows one process at a time."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,25 @@ class Gpu:
     uuid: str | None = None
 
 
+class Obstacle(StrEnum):
+    UNREADABLE = "unreadable"
+    PROHIBITED = "prohibited"
+    MIG = "mig"
+
+
+@dataclass(frozen=True)
+class UnusableGpu:
+    """One that the driver counts, and that no plan may use."""
+
+    index: int
+    obstacle: Obstacle
+    uuid: str | None = None
+    error: str | None = None
+    """NVML's words, for one that is unreadable."""
+    hidden: bool = False
+    """`CUDA_VISIBLE_DEVICES` leaves it out anyway."""
+
+
 @dataclass(frozen=True)
 class Node:
     name: str
@@ -32,8 +58,20 @@ class Node:
     memory_bytes: int | None = None
     """RAM that engines may use. Like `cpus` and `resources`, it is unchecked when None."""
     resources: Mapping[str, float] | None = None
-    engines: Mapping[str, str] | None = None
-    """The version of each engine installed on a detected node; None on a described one."""
+    installations: Mapping[str, Installation] | None = None
+    """The engines of a detected node, by name; None on a described one."""
+    driver: str | None = None
+    """The version of NVIDIA's driver, where it was detected."""
+    driver_problem: str | None = None
+    """Why a driver that is installed shows no GPUs at all."""
+    cuda: str | None = None
+    """The newest CUDA that an engine can use here, such as `12.8`, where that is certain."""
+    unusable_gpus: tuple[UnusableGpu, ...] = ()
+
+    @property
+    def engines(self) -> Mapping[str, str] | None:
+        """The version of each installed engine that works."""
+        return None if self.installations is None else versions_of(self.installations)
 
 
 @dataclass(frozen=True)
@@ -44,3 +82,8 @@ class Cluster:
     def has_gpus(self) -> bool:
         """Without any, RAM is the device that gets planned."""
         return any(node.gpus for node in self.nodes)
+
+
+def workers_of(nodes: Sequence[Node]) -> Sequence[Node]:
+    """Those that run engines. A head with no GPU runs none when other nodes have some."""
+    return [node for node in nodes if node.gpus] or nodes

@@ -12,6 +12,7 @@ from moorage.spec.catalogue import find_card
 from moorage.spec.cluster import Card, Cluster, Gpu, Node
 from moorage.spec.document import Document, read_document
 from moorage.spec.findings import Code, InputError, error
+from moorage.spec.scalars import as_text
 from moorage.spec.schema import CodedError, Count, Name, NotASwitch, Section, Size, Version, validate
 from moorage.spec.units import format_size
 
@@ -48,7 +49,7 @@ def _read_cards(value: object) -> object:
     """`8 x H100`, `H100:8` and `H100` are short for the mapping."""
     if not isinstance(value, str | int):
         return value
-    text = str(value).strip()[:200]
+    text = str(as_text(value)).strip()[:200]
     match = _COUNT_LAST.fullmatch(text) or _COUNT_FIRST.fullmatch(text)
     return match.groupdict() if match else {"card": text}
 

@@ -1,6 +1,7 @@
 """The keys of moorage.yaml. None means left out, and so ours to choose."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -31,16 +32,7 @@ MAX_RANKS = 256
 """For each of the tensor and pipeline sizes."""
 
 _DTYPE_NAMES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_URL_MODEL_KEYS = {
-    "url",
-    "api_key",
-    "model",
-    "aliases",
-    "defaults",
-    "max_ongoing_requests",
-    "resume_streams",
-    "timeouts",
-}
+_PARSER_SWITCHES = dict.fromkeys(("off", "false", "no"), "none") | dict.fromkeys(("on", "true", "yes"), "auto")
 
 
 def _check_url(url: str) -> str:
@@ -57,7 +49,10 @@ _DtypeNames = BeforeValidator(lambda value: _DTYPE_NAMES.get(str(value), value))
 
 Dtype = Literal["float16", "bfloat16", "float32"]
 Runner = Literal["generate", "pooling"]
+Task = Literal["generate", "embed", "classify", "transcribe"]
+"""What a model is asked to do. A reranker classifies pairs of texts."""
 Variables = dict[Annotated[Name, AfterValidator(check_variable)], Text]
+Parser = Annotated[Name, AfterValidator(lambda name: _PARSER_SWITCHES.get(name.lower(), name.lower()))]
 RankCount = Annotated[int, NotASwitch, Field(ge=1, le=MAX_RANKS)]
 
 
@@ -95,13 +90,30 @@ class Timeouts(Section):
     queue: Duration = 5 * 60
 
 
+@dataclass(frozen=True)
+class _Effect:
+    """What changing a key of a model does. A key that declares none restarts the engine and may change its memory."""
+
+    restarts: bool = True
+    """Otherwise it only reroutes or rescales."""
+    sizes: bool = True
+    for_url: bool = False
+    """A `url` model takes it."""
+
+
+_NAMES_SERVER = _Effect(for_url=True)
+_RESTARTS = _Effect(sizes=False)
+_RESCALES = _Effect(restarts=False, sizes=False)
+_REROUTES = _Effect(restarts=False, sizes=False, for_url=True)
+
+
 class ModelConfig(Section):
     """One entry under `models`."""
 
     # Its source
-    model: Name | None = None
-    url: Annotated[Name, AfterValidator(_check_url)] | None = None
-    api_key: Text | None = Field(None, repr=False)
+    model: Annotated[Name | None, _NAMES_SERVER] = None
+    url: Annotated[Annotated[Name, AfterValidator(_check_url)] | None, _NAMES_SERVER] = None
+    api_key: Annotated[Text | None, _NAMES_SERVER] = Field(None, repr=False)
     revision: Name | None = None
     tokenizer: Name | None = None
     trust_remote_code: bool = False
@@ -109,7 +121,7 @@ class ModelConfig(Section):
     adapters: dict[Name, Name] = Field(default_factory=dict)
 
     # Its size
-    replicas: Annotated[Replicas, BeforeValidator(_fixed_count)] = Field(default_factory=Replicas)
+    replicas: Annotated[Replicas, BeforeValidator(_fixed_count), _RESCALES] = Field(default_factory=Replicas)
     gpu: Annotated[tuple[Name, ...], OneOrMany] = ()
     max_model_len: Annotated[Tokens | None, _AutoIsLeftOut] = None
     concurrency: Count | None = None
@@ -128,17 +140,19 @@ class ModelConfig(Section):
     # Its engine
     engine: Annotated[Literal["auto", "vllm", "builtin"], AnyCase] = "auto"
     runner: Annotated[Runner | None, _AutoIsLeftOut, AnyCase] = None
-    env: Variables = Field(default_factory=dict, repr=False)
+    env: Annotated[Variables, _RESTARTS] = Field(default_factory=dict, repr=False)
     engine_args: dict[Annotated[Name, AfterValidator(check_engine_arg)], JsonValue] = Field(default_factory=dict)
-    timeouts: Timeouts = Field(default_factory=Timeouts)
+    timeouts: Annotated[Timeouts, _REROUTES] = Field(default_factory=Timeouts)
 
     # Its requests
-    aliases: Annotated[tuple[Name, ...], OneOrMany] = ()
-    chat_template: Text | None = None
-    defaults: dict[str, JsonValue] = Field(default_factory=dict)
-    max_ongoing_requests: Count | None = None
-    resume_streams: bool = True
-    priority: Annotated[int, NotASwitch] = 0
+    aliases: Annotated[tuple[Name, ...], OneOrMany, _REROUTES] = ()
+    chat_template: Annotated[Text | None, _RESTARTS] = None
+    tool_call_parser: Annotated[Parser | None, AfterValidator(lambda name: None if name == "auto" else name)] = None
+    reasoning_parser: Parser | None = None
+    defaults: Annotated[dict[str, JsonValue], _REROUTES] = Field(default_factory=dict)
+    max_ongoing_requests: Annotated[Count | None, _REROUTES] = None
+    resume_streams: Annotated[bool, _REROUTES] = True
+    priority: Annotated[int, NotASwitch, _RESCALES] = 0
 
     @property
     def source(self) -> str:
@@ -156,6 +170,15 @@ class ModelConfig(Section):
         if reserved := sorted(self.defaults.keys() & {"model", "stream"}):
             raise ValueError(f"defaults cannot set {' or '.join(reserved)}, which only the client can choose")
         return self
+
+
+_EFFECTS = {
+    key: next((each for each in field.metadata if isinstance(each, _Effect)), _Effect())
+    for key, field in ModelConfig.model_fields.items()
+}
+_URL_MODEL_KEYS = {key for key, effect in _EFFECTS.items() if effect.for_url}
+RESTART_KEYS = {key for key, effect in _EFFECTS.items() if effect.restarts}
+SIZING_KEYS = {key for key, effect in _EFFECTS.items() if effect.sizes}
 
 
 class NodeConfig(Section):

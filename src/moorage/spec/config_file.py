@@ -1,17 +1,28 @@
 """Loading moorage.yaml: variables, relative paths, and the names that clients send."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from moorage.spec.config import Config
-from moorage.spec.document import Document, KeyPath, Origin, plain_key, read_bytes, read_document
-from moorage.spec.findings import Code, Finding, InputError, error
-
-_VARIABLE = re.compile(r"(?P<escape>\$?)\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
+from moorage.spec.document import (
+    Document,
+    KeyPath,
+    Origin,
+    TextBudget,
+    map_values,
+    plain_key,
+    read_bytes,
+    read_document,
+    values_in,
+)
+from moorage.spec.findings import Code, Finding, InputError, Severity, error
+from moorage.spec.free_form import with_types
+from moorage.spec.scalars import as_text
+from moorage.spec.secrets import holds_secret
+from moorage.spec.variables import expand_variables, not_filled_in
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
@@ -20,47 +31,44 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
         document, folder = Document(source), Path.cwd()
     else:
         document, folder = read_document(Path(source)), Path(source).absolute().parent
+    problems = (*document.problems, *_variables_left_as_text(document))
+    document = with_types(expand_variables(replace(document, problems=problems)))
     resolver = _Resolver(document.origin, folder)
-    data = resolver.resolve(document.data, ())
+    data = map_values(document.data, resolver.resolve)
     problems = (*document.problems, *resolver.problems, *name_problems(data, document.origin))
-    return Config.from_document(replace(document, data=data, problems=problems))
+    warnings = tuple(finding for finding in problems if finding.severity is Severity.WARNING)
+    return Config.from_document(Document(data, replace(document.origin, warnings=warnings), problems))
+
+
+def _variables_left_as_text(document: Document) -> Iterator[Finding]:
+    """Only where nothing else would show the slip: these values are never printed."""
+    for path, value in values_in(document.data):
+        if holds_secret(path):
+            yield from not_filled_in(value, document.origin.locate(*path))
 
 
 class _Resolver:
-    """Fills in `${NAME}`, and anchors paths at the file's folder so that it reads the same from anywhere."""
+    """Anchors paths at the file's folder so that it reads the same from anywhere."""
 
     def __init__(self, origin: Origin, folder: Path) -> None:
         self._origin = origin
         self._folder = folder
+        self._budget = TextBudget()
         self.problems: list[Finding] = []
 
-    def resolve(self, value: Any, path: KeyPath) -> Any:
-        if isinstance(value, Mapping):
-            return {key: self.resolve(inner, (*path, key)) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.resolve(inner, (*path, index)) for index, inner in enumerate(value)]
-        if not isinstance(value, str):
-            return value
-        text = _VARIABLE.sub(lambda match: self._variable(match, path), value)
+    def resolve(self, text: object, path: KeyPath) -> object:
+        if not isinstance(text, str):
+            return text
         match [plain_key(str(key)) for key in path]:
             case ["models", _, "model" | "tokenizer"] | ["models", _, "adapters", _]:
                 return self._folder_or_name(text)
             case ["engines", "vllm", "command"] if "/" in text:
                 return str(self._anchored(text))
             case ["models", _, "chat_template"] if "{" not in text:
-                return self._template_in(text, path)
+                template = self._template_in(text, path)
+                self._budget.spend(len(template), self._origin.locate(*path))
+                return template
         return text
-
-    def _variable(self, match: re.Match[str], path: KeyPath) -> str:
-        if match["escape"]:
-            return match[0][1:]
-        value = os.environ.get(match["name"])
-        if match["default"] is not None:
-            return value or match["default"]
-        if value is None:
-            advice = f"export {match['name']}, or write ${match[0]} to mean the text itself"
-            self._complain(Code.INVALID_INPUT, f"the variable {match['name']} is not set", advice, path)
-        return match[0] if value is None else value
 
     def _folder_or_name(self, text: str) -> str:
         name = text.strip()
@@ -97,7 +105,7 @@ def name_problems(data: Any, origin: Origin) -> Iterator[Finding]:
         for other in _names(models[name], key)
     ]
     for claimed, owner, keys in claims:
-        name = str(claimed).strip()
+        name = str(as_text(claimed)).strip()
         if name in owners:
             message = f"the name {name!r} already leads to the model {owners[name]!r}"
             yield error(Code.INVALID_INPUT, message, location=origin.locate("models", owner, *keys))

@@ -1,8 +1,8 @@
 """A YAML file as plain data that remembers the line of every key."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,16 @@ from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from moorage.spec.findings import Code, Finding, InputError, Location, error
+from moorage.spec.findings import Code, Finding, InputError, Location, error, warning
+from moorage.spec.scalars import spelled_as
 from moorage.spec.units import KIB
 
 MAX_FILE_BYTES = 512 * KIB
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 """Counted with aliases expanded, so that a small file cannot unfold into a huge one."""
+MAX_CHARACTERS = 16_000_000
+"""Counted with aliases and variables expanded, for the same reason. A value counts with the keys that lead to it."""
 
 KeyPath = tuple[str | int, ...]
 _NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")
@@ -27,6 +30,7 @@ _PASTED = {
     "\N{NO-BREAK SPACE}": "replace the no-break spaces, which come with text copied from a web page",
     "```": "remove the ``` lines",
 }
+_QUOTED_WORD = re.compile(r"(?:(?<=alias)|(?<=handle)) .*")
 _YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -36,17 +40,27 @@ class Origin:
 
     file: str | None = None
     lines: Mapping[KeyPath, int] = field(default_factory=dict)
+    variables: Mapping[KeyPath, Mapping[str, str]] = field(default_factory=dict, repr=False)
+    """The variables that were filled into each value, and what they gave."""
+    warnings: tuple[Finding, ...] = ()
+    """About how values were written, which the values no longer show."""
+    secret: bool = False
+    """Any text of the file may be a secret, keys included, so a finding names only the line."""
 
     def locate(self, *path: str | int) -> Location:
         """The line of a key or, when it was left out, of the nearest key above it."""
         above = [path[:length] for length in range(len(path), -1, -1)]
-        line = next(filter(None, (self.lines.get(keys) or self._plain_lines.get(_plain(keys)) for keys in above)), None)
+        line = next(
+            filter(None, (self.lines.get(keys) or self._plain_lines.get(plain_path(keys)) for keys in above)), None
+        )
+        if self.secret:
+            return Location(self.file, line)
         dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
         return Location(self.file, line, dotted.removeprefix(".") or None)
 
     @cached_property
     def _plain_lines(self) -> dict[KeyPath, int]:
-        return {_plain(path): line for path, line in self.lines.items()}
+        return {plain_path(path): line for path, line in self.lines.items()}
 
 
 def plain_key(key: str) -> str:
@@ -54,7 +68,7 @@ def plain_key(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-def _plain(path: KeyPath) -> KeyPath:
+def plain_path(path: KeyPath) -> KeyPath:
     return tuple(plain_key(key) if isinstance(key, str) else key for key in path)
 
 
@@ -63,20 +77,48 @@ class Document:
     data: Any
     origin: Origin = field(default_factory=Origin)
     problems: tuple[Finding, ...] = ()
-    """Errors that left the rest readable, to be reported along with those of the schema."""
+    """Warnings, and errors that left the rest readable and are to be reported along with those of the schema."""
 
 
-def read_document(path: Path) -> Document:
+@dataclass
+class TextBudget:
+    """Counts the text that one file expands to."""
+
+    spent: int = 0
+
+    def spend(self, characters: int, where: Location) -> None:
+        self.spent += characters
+        if self.spent > MAX_CHARACTERS:
+            message = f"more than the limit of {MAX_CHARACTERS:,} characters, with aliases and variables expanded"
+            raise InputError(error(Code.LIMIT_EXCEEDED, message, location=where))
+
+
+def values_in(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value that is neither a mapping nor a list."""
+    if isinstance(data, Mapping | list | tuple):
+        for key, inner in data.items() if isinstance(data, Mapping) else enumerate(data):
+            yield from values_in(inner, (*path, key))
+    else:
+        yield path, data
+
+
+def map_values(data: Any, change: Callable[[Any, KeyPath], object], path: KeyPath = ()) -> Any:
+    """`data` with `change` applied to every value that is neither a mapping nor a list."""
+    if isinstance(data, Mapping):
+        return {key: map_values(inner, change, (*path, key)) for key, inner in data.items()}
+    if isinstance(data, list | tuple):
+        return [map_values(inner, change, (*path, index)) for index, inner in enumerate(data)]
+    return change(data, path)
+
+
+def read_document(path: Path, *, secret: bool = False) -> Document:
     """Read a file that holds one YAML document."""
-    first, *others = read_documents(path) or [Document(None, Origin(str(path)))]
+    documents = parse_documents(read_bytes(path), str(path), secret=secret)
+    first, *others = documents or [Document(None, Origin(str(path)))]
     if others:
         message = "the file holds more than one YAML document"
         raise InputError(error(Code.INVALID_INPUT, message, "join them", location=others[0].origin.locate()))
     return first
-
-
-def read_documents(path: Path) -> list[Document]:
-    return parse_documents(read_bytes(path), str(path))
 
 
 def read_bytes(path: Path) -> bytes:
@@ -92,24 +134,38 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def parse_documents(content: bytes | str, file: str) -> list[Document]:
-    """The documents of a YAML text, less the empty ones."""
+def parse_documents(
+    content: bytes | str, file: str, *, secret: bool = False, budget: TextBudget | None = None
+) -> list[Document]:
+    """The documents of a YAML text, less the empty ones. YAML within a file shares that file's `budget`."""
+    flattener = _Flattener(Origin(file, secret=secret), budget or TextBudget())
     try:
         yaml = YAML(typ="safe", pure=True)
         yaml.Composer = partial(_CountingComposer, file)  # type: ignore[assignment]
-        documents = [_Flattener(file).document(root) for root in yaml.compose_all(content)]
+        documents = [flattener.document(root) for root in yaml.compose_all(content)]
     except MarkedYAMLError as cause:
-        # The library's own text quotes the line, which may hold a secret.
-        where = Location(file, cause.problem_mark.line + 1)
-        started = f" ({cause.context} from line {cause.context_mark.line + 1})" if cause.context_mark else ""
-        raw = content.encode(errors="replace") if isinstance(content, str) else content
-        hints = [hint for mark, hint in _PASTED.items() if mark.encode() in raw]
-        message = f"not valid YAML: {cause.problem}{started}"
-        raise InputError(error(Code.INVALID_INPUT, message, *hints, location=where)) from None
+        raise InputError(_not_yaml(cause, content, file)) from None
     except YAMLError as cause:
         message = f"not a text file: {str(cause).splitlines()[0]}"
         raise InputError(error(Code.FILE_UNREADABLE, message, "save it as UTF-8", location=Location(file))) from None
+    except (AssertionError, KeyError, OverflowError, ValueError):  # How the library's scanner fails on these.
+        message = "not valid YAML: an unknown %YAML version, or an escape that is no character"
+        raise InputError(error(Code.INVALID_INPUT, message, location=Location(file))) from None
     return [document for document in documents if document.data is not None]
+
+
+def _not_yaml(cause: MarkedYAMLError, content: bytes | str, file: str) -> Finding:
+    """The library's own text quotes the line, and its problem may quote a word. Either may be a secret."""
+    problem = _QUOTED_WORD.sub("", cause.problem or "")
+    started = f" ({cause.context} from line {cause.context_mark.line + 1})" if cause.context_mark else ""
+    raw = content.encode(errors="replace") if isinstance(content, str) else content
+    hints = [hint for mark, hint in _PASTED.items() if mark.encode() in raw]
+    if str(cause.problem).endswith("'{'") and b"${" in raw:
+        hints.append('inside { } or [ ], put a variable in quotes: "${NAME}"')
+    if problem != cause.problem:
+        hints.append("quote text that starts with * or !")
+    where = Location(file, cause.problem_mark.line + 1)
+    return error(Code.INVALID_INPUT, f"not valid YAML: {problem}{started}", *hints, location=where)
 
 
 class _CountingComposer(Composer):
@@ -138,29 +194,30 @@ def _refuse_beyond_limits(depth: int, values: int, where: Location) -> None:
         raise InputError(error(Code.LIMIT_EXCEEDED, message, location=where))
 
 
-class Number(float):
-    """A YAML float that keeps its spelling, for the keys that want text: `revision: 1.10`."""
-
-    spelling: str
-
-
 class _Flattener:
     """Turns YAML nodes into JSON-like data, noting lines and repeated keys."""
 
-    def __init__(self, file: str) -> None:
-        self._file = file
+    def __init__(self, origin: Origin, budget: TextBudget) -> None:
+        self._origin, self._budget = origin, budget
         self._scalars = YAML(typ="safe", pure=True).constructor
         self._lines: dict[KeyPath, int] = {}
         self._problems: list[Finding] = []
         self._values = 0
 
     def document(self, root: Node) -> Document:
-        self._lines[()] = root.start_mark.line + 1
-        return Document(self._value(root, (), 0), Origin(self._file, self._lines), tuple(self._problems))
+        self._lines, self._problems = {(): root.start_mark.line + 1}, []
+        data = self._value(root, (), 0)
+        return Document(data, replace(self._origin, lines=self._lines), tuple(self._problems))
 
     def _value(self, node: Node, path: KeyPath, depth: int) -> Any:
         self._values += 1
         _refuse_beyond_limits(depth, self._values, self._at(node))
+        own_text = node.value if isinstance(node, ScalarNode) else ""
+        self._budget.spend(len(own_text) + sum(len(key) for key in path if isinstance(key, str)), self._at(node))
+        if not str(node.tag).startswith(_YAML_TAG):
+            message = "a YAML tag means nothing to Moorage, so only what follows it is read"
+            advice = "write ${NAME} for a variable, and quote text that starts with !"
+            self._problems.append(warning(Code.INVALID_INPUT, message, advice, location=self._at(node)))
         if isinstance(node, MappingNode):
             return self._mapping(node, path, depth + 1)
         if isinstance(node, SequenceNode):
@@ -177,7 +234,8 @@ class _Flattener:
             if not isinstance(key, ScalarNode):
                 self._complain("a key must be plain text; quote a value that starts with { or [", key)
             elif key.value in own:
-                self._complain(f"{key.value!r} is given twice, first on line {self._lines[*path, key.value]}", key)
+                word = "this key" if self._origin.secret else f"{key.value!r:.100}"
+                self._complain(f"{word} is given twice, first on line {self._lines[*path, key.value]}", key)
             elif key.tag != f"{_YAML_TAG}merge":
                 name = self._text(key)
                 self._lines[*path, name] = key.start_mark.line + 1
@@ -200,10 +258,7 @@ class _Flattener:
             value = self._scalars.construct_object(node)
         except (ValueError, KeyError, IndexError):
             return node.value  # Tagged as what it is not, or too long for a number; the schema says what was expected.
-        if kind == "float":
-            value = Number(value)
-            value.spelling = node.value
-        return value
+        return None if value is None else spelled_as(value, node.value)
 
     def _text(self, node: Node) -> str:
         """JSON writes an emoji as two escapes, which YAML's parser leaves apart."""
@@ -213,7 +268,8 @@ class _Flattener:
         return _NO_CHARACTER.sub("?", text)
 
     def _complain(self, message: str, node: Node) -> None:
+        self._values += 1  # What is complained of is skipped, but an alias repeats it like any value.
         self._problems.append(error(Code.INVALID_INPUT, message, location=self._at(node)))
 
     def _at(self, node: Node) -> Location:
-        return Location(self._file, node.start_mark.line + 1)
+        return Location(self._origin.file, node.start_mark.line + 1)

@@ -45,6 +45,7 @@ class Code(StrEnum):
     KV_CACHE_TOO_SMALL = "kv-cache-too-small"
     CONTEXT_BEYOND_MODEL = "context-beyond-model"
     HOST_MEMORY_TOO_SMALL = "host-memory-too-small"
+    STATE_SLOTS_TOO_FEW = "state-slots-too-few"
     MEMORY_NOT_MODELLED = "memory-not-modelled"
     ARCHITECTURE_UNKNOWN = "architecture-unknown"
     # Model and card
@@ -53,10 +54,17 @@ class Code(StrEnum):
     DTYPE_UNSUPPORTED = "dtype-unsupported"
     QUANTIZATION_UNSUPPORTED = "quantization-unsupported"
     REMOTE_CODE_NEEDED = "remote-code-needed"
+    BATCH_TOO_SMALL = "batch-too-small"
     # Engine
+    FLAG_UNKNOWN = "flag-unknown"
+    MODEL_UNSUPPORTED = "model-unsupported"
+    GPU_UNSUPPORTED = "gpu-unsupported"
     ENGINE_MISSING = "engine-missing"
+    ENGINE_NOT_ASKED = "engine-not-asked"
     ENGINE_LACKS_FEATURE = "engine-lacks-feature"
     BUILTIN_ENGINE_ON_GPU = "builtin-engine-on-gpu"
+    PARSER_MISSING = "parser-missing"
+    REASONING_NOT_PARSED = "reasoning-not-parsed"
     # The whole set
     MODELS_DO_NOT_FIT_TOGETHER = "models-do-not-fit-together"
     CANNOT_SURVIVE_LOSS = "cannot-survive-loss"
@@ -75,6 +83,10 @@ class Code(StrEnum):
     REPLICA_FAILED = "replica-failed"
     SERVER_UNREACHABLE = "server-unreachable"
     DRIVER_MISMATCH = "driver-mismatch"
+    PLAN_CORRECTED = "plan-corrected"
+    REPLICA_STUCK = "replica-stuck"
+    INTERNAL_ERROR = "internal-error"
+    CHANGE_CANCELLED = "change-cancelled"
     RESTARTS_NEEDED = "restarts-needed"
     CONFIG_FILE_DIFFERS = "config-file-differs"
     # Ray
@@ -118,6 +130,17 @@ class Finding:
 def error(code: Code, message: str, *fixes: str, model: str | None = None, location: Location | None = None) -> Finding:
     """An error whose fixes are advice rather than patches."""
     return Finding(code, Severity.ERROR, message, model, location or Location(), tuple(map(Fix, fixes)))
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity is Severity.ERROR]
+
+
+def warning(
+    code: Code, message: str, *fixes: str, model: str | None = None, location: Location | None = None
+) -> Finding:
+    """A warning whose fixes are advice rather than patches."""
+    return Finding(code, Severity.WARNING, message, model, location or Location(), tuple(map(Fix, fixes)))
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:

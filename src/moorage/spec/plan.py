@@ -5,8 +5,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from moorage.spec.cluster import Cluster
-from moorage.spec.config import Dtype, Runner
+from moorage.spec.config import Dtype, Runner, Timeouts
 from moorage.spec.findings import Report
+from moorage.spec.units import GIB
+
+SLOW_LOADING_BYTES_PER_SECOND = 0.4 * GIB
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class Rank:
     """
     context_bytes: int
     """What the process takes on the card outside its budget."""
+    reserved_bytes: int = 0
+    """Kept free on the GPU for its sake: for a cache that is sized from free memory, or under an exclusive mode."""
+
+    @property
+    def taken_bytes(self) -> int:
+        """All that no other replica may use."""
+        return self.budget_bytes + self.context_bytes + self.reserved_bytes
 
 
 @dataclass(frozen=True)
@@ -52,10 +62,21 @@ class Replica:
     ranks: tuple[Rank, ...]
     """Stage by stage."""
     max_lora_rank: int | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    kv_cache_dtype: str | None = None
+    """What the engine is told. With None it chooses."""
 
     @property
     def name(self) -> str:
         return f"{self.model}/{self.index}"
+
+    def start_seconds(self, timeouts: Timeouts) -> float:
+        """`timeouts.start` or, where that is left out, longer for weights that may take more time to read."""
+        if "start" in timeouts.model_fields_set:
+            return timeouts.start
+        reading = sum(rank.weights_bytes for rank in self.ranks) / SLOW_LOADING_BYTES_PER_SECOND
+        return max(timeouts.start, round(reading + timeouts.start / 2))
 
 
 @dataclass(frozen=True)

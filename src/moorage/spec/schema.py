@@ -1,7 +1,9 @@
 """What Moorage's file formats share: forgiving value types, and every error worded at its line."""
 
 import difflib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import (
@@ -16,25 +18,22 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from moorage.spec.document import Document, KeyPath, Number, Origin, plain_key
-from moorage.spec.findings import Code, Finding, InputError, error
+from moorage.spec.document import Document, KeyPath, Origin, plain_key
+from moorage.spec.findings import Code, Finding, InputError, Location, error, errors_in, warning
+from moorage.spec.scalars import Switch, as_text
 from moorage.spec.units import parse_duration, parse_size, parse_tokens
 
 MAX_REPORTED_ERRORS = 100
 
 
 def _as_text(value: object) -> object:
-    if isinstance(value, Number):
-        return value.spelling
-    if isinstance(value, bool):
-        return str(value).lower()
     if isinstance(value, str) and "\0" in value:
         raise ValueError("text cannot hold a NUL character")
-    return str(value) if isinstance(value, int) else value
+    return as_text(value)
 
 
 def _not_a_switch(value: object) -> object:
-    if isinstance(value, bool):
+    if isinstance(value, bool | Switch):
         raise ValueError("expected a number, not true or false")
     return value
 
@@ -102,7 +101,7 @@ S = TypeVar("S", bound=Section)
 
 def validate(schema: type[S], document: Document) -> S:
     """Return the document as `schema`, or raise every error in it at once."""
-    findings = list(document.problems)
+    findings = errors_in(document.problems)
     try:
         parsed = schema.model_validate({} if document.data is None else document.data)
     except ValidationError as invalid:
@@ -121,6 +120,14 @@ def nearest(word: str, choices: list[str]) -> list[str]:
     return [f"did you mean {match}?" for match in difflib.get_close_matches(word, choices, n=1)]
 
 
+def joined_names(names: Iterable[str], key: str, location: Location, model: str | None = None) -> Iterator[Finding]:
+    """A list that was typed without its brackets is one name."""
+    if any("," in name or " - " in name for name in names):
+        message = f"{key}: what looks like several names is read as one"
+        yield warning(Code.INVALID_INPUT, message, f"write a list: {key}: [a, b]", model=model, location=location)
+
+
+_RUN_TOGETHER = re.compile(r"(?<=[:=]).+", re.DOTALL)
 _EXPECTED = {
     "dict_type": "expected a mapping of keys and values",
     "model_type": "expected a mapping of keys and values",
@@ -142,19 +149,27 @@ def _word(detail: ErrorDetails, schema: type[Section], origin: Origin) -> Findin
     path = tuple(key for key in detail["loc"] if key != "[key]")
     location = origin.locate(*path)
     key = next((key for key in reversed(path) if isinstance(key, str)), "the file")
+    hints = []
+    if _RUN_TOGETHER.search(key) and (detail["input"] is None or "[key]" in detail["loc"]):
+        # In `{api_key:sk-1}` YAML takes the value for a part of the key.
+        key, hints = _RUN_TOGETHER.sub("...", key), ["write a colon and a space between a key and its value"]
+        location = replace(location, path=origin.locate(*path[:-1], key).path)
+    is_quotable = not (origin.secret and path) or key in _all_keys(schema)
     if isinstance(coded := detail.get("ctx", {}).get("error"), CodedError):
         return error(coded.code, str(coded), *coded.advice, location=location)
     if detail["type"] == "extra_forbidden":
         known = _keys_at(schema, path[:-1])
-        advice = nearest(plain_key(key), known) or [f"the keys here are {', '.join(known)}"]
-        return error(Code.UNKNOWN_KEY, f"unknown key {key!r}", *advice, location=location)
+        advice = hints or nearest(plain_key(key), known) or [f"the keys here are {', '.join(known)}"]
+        message = f"unknown key {key!r}" if is_quotable else "unknown key, not shown since it may be a secret"
+        return error(Code.UNKNOWN_KEY, message, *advice, location=location)
+    key = key if is_quotable else "this entry"
     if detail["type"] == "missing":
         return error(Code.INVALID_INPUT, f"{key} is required", location=location)
     if detail["type"] == "too_long":
         message = f"{key}: more entries than the limit of {detail['ctx']['max_length']:,}"
         return error(Code.LIMIT_EXCEEDED, message, location=location)
     problem = _EXPECTED.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
-    return error(Code.INVALID_INPUT, f"{key}: {problem.replace('Input should', 'must')}", location=location)
+    return error(Code.INVALID_INPUT, f"{key}: {problem.replace('Input should', 'must')}", *hints, location=location)
 
 
 def _keys_at(schema: type[Section], path: KeyPath) -> list[str]:
@@ -167,6 +182,13 @@ def _keys_at(schema: type[Section], path: KeyPath) -> list[str]:
             annotation = next(inner for inner in get_args(annotation) if _holds_section(inner))
         schema = annotation
     return list(schema.model_fields)
+
+
+def _all_keys(annotation: Any) -> set[str]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        fields = annotation.model_fields
+        return set(fields).union(*(_all_keys(field.annotation) for field in fields.values()))
+    return set().union(*map(_all_keys, get_args(annotation)))
 
 
 def _holds_section(annotation: Any) -> bool:

@@ -8,7 +8,11 @@ from pydantic import TypeAdapter
 
 from moorage.spec.cluster import Cluster
 from moorage.spec.findings import Report
+from moorage.spec.installation import Installation
 from moorage.spec.plan import Replica
+
+MAX_LOG_LINES = 5000
+"""Kept for each model."""
 
 
 class State(StrEnum):
@@ -26,6 +30,15 @@ class Event:
     time: float
     subject: str
     """A replica, a node or the config."""
+    text: str
+
+
+@dataclass(frozen=True)
+class LogLine:
+    number: int
+    """Rises through the life of the server, so that a reader can ask for what is new."""
+    replica: str
+    node: str
     text: str
 
 
@@ -53,20 +66,38 @@ class ReplicaStatus:
 
 
 @dataclass(frozen=True)
+class ChangeStatus:
+    """The change of config that is under way."""
+
+    waiting_for: tuple[str, ...]
+    queued: int
+    """Further changes, which follow it."""
+
+
+@dataclass(frozen=True)
 class Status(Report):
     models: tuple[ModelStatus, ...]
     replicas: tuple[ReplicaStatus, ...]
     cluster: Cluster = field(default=Cluster(()))
+    change: ChangeStatus | None = None
 
     def to_dict(self) -> dict[str, Any]:
         data = super().to_dict()
         nodes = data.pop("cluster")["nodes"]
+        for shown, node in zip(nodes, self.cluster.nodes, strict=True):
+            del shown["installations"]
+            shown["engines"] = node.engines
         return data | {"replicas": [_flattened(replica) for replica in self.replicas], "nodes": nodes}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         replicas = [replica | {"planned": replica if replica["ranks"] else None} for replica in data["replicas"]]
-        return TypeAdapter(cls).validate_python(data | {"replicas": replicas, "cluster": {"nodes": data["nodes"]}})
+        nodes = [node | {"installations": _installations(node["engines"])} for node in data["nodes"]]
+        return TypeAdapter(cls).validate_python(data | {"replicas": replicas, "cluster": {"nodes": nodes}})
+
+
+def _installations(engines: dict[str, str] | None) -> dict[str, Installation] | None:
+    return None if engines is None else {name: Installation(version) for name, version in engines.items()}
 
 
 def _flattened(status: ReplicaStatus) -> dict[str, Any]:

@@ -1,11 +1,17 @@
-"""What `moorage apply` prints: the difference, and then how it ended."""
+"""What `moorage apply` prints: the difference, what it waits for, and then how it ended."""
+
+from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from moorage.spec.change import Change, ChangeKind, Outcome
 from moorage.spec.findings import Verdict
+from moorage.spec.status import ChangeStatus
 from moorage.views.findings import findings_view, printable
+
+MAX_AWAITED = 8
+"""The lines shown at once, when many replicas are awaited."""
 
 _MARKS = {
     ChangeKind.ADDED: ("+", "green", "added"),
@@ -17,6 +23,8 @@ _MARKS = {
 
 def changes_view(outcome: Outcome) -> RenderableType:
     lines = [_change_line(change) for change in outcome.changes]
+    if outcome.rolls:
+        lines.append(Text(f"> replicas that get a successor: {printable(', '.join(outcome.rolls))}", "yellow"))
     if outcome.restarts:
         lines.append(
             Text(f"! stopped before their successors start: {printable(', '.join(outcome.restarts))}", "yellow")
@@ -31,6 +39,43 @@ def preview_view(outcome: Outcome) -> RenderableType:
 def outcome_view(outcome: Outcome) -> RenderableType:
     ending = Text("Applied.", "bold green") if outcome.applied else Text("Not applied.", "bold red")
     return Group(findings_view(outcome.findings), ending)
+
+
+def cancellation_view(outcome: Outcome) -> RenderableType:
+    cancelled = Text("Cancelled. The config from before that change stays.", "bold green")
+    return Group(
+        findings_view(outcome.findings), cancelled if outcome.applied else Text("Nothing was cancelled.", "bold")
+    )
+
+
+def progress_view(change: ChangeStatus, before: ChangeStatus | None, url_flag: str) -> RenderableType:
+    """Only what is new since `before`."""
+    told = set(before.waiting_for if before else ())
+    lines = _waiting_lines([each for each in change.waiting_for if each not in told])
+    if change.queued and not (before and before.queued == change.queued):
+        lines.append(Text(f"{_queued(change)}; `moorage apply --cancel{url_flag}` abandons that one"))
+    return Group(*lines)
+
+
+def change_status_view(change: ChangeStatus) -> RenderableType:
+    heading = Text("A change is under way. `moorage apply --cancel` abandons it.", "bold yellow")
+    return Group(heading, *_waiting_lines(change.waiting_for), *([Text(_queued(change))] if change.queued else []))
+
+
+def interrupted_view(url_flag: str) -> RenderableType:
+    return Text(
+        f"The change goes on in the server. `moorage status{url_flag}` shows it, "
+        f"and `moorage apply --cancel{url_flag}` abandons it."
+    )
+
+
+def _waiting_lines(awaited: Sequence[str]) -> list[Text]:
+    rest = [f"and {len(awaited) - MAX_AWAITED:,} more"] if len(awaited) > MAX_AWAITED else []
+    return [Text.assemble(("waiting: ", "dim"), printable(each)) for each in (*awaited[:MAX_AWAITED], *rest)]
+
+
+def _queued(change: ChangeStatus) -> str:
+    return f"{change.queued:,} {'change is' if change.queued == 1 else 'changes are'} queued behind the one under way"
 
 
 def _change_line(change: Change) -> Text:

@@ -5,32 +5,60 @@ from rich.table import Table
 from rich.text import Text
 
 from moorage.spec.checkup import Checkup, NodeFacts
-from moorage.spec.cluster import Gpu
+from moorage.spec.cluster import Gpu, Obstacle
+from moorage.spec.measurement import Measurement
 from moorage.spec.units import format_size
 from moorage.views.findings import findings_view, printable
+
+_MODES = {Obstacle.PROHIBITED: "compute mode prohibited", Obstacle.MIG: "MIG mode"}
 
 
 def checkup_view(checkup: Checkup) -> RenderableType:
     nodes = [part for node in checkup.nodes for part in (_node_view(node, len(checkup.nodes) > 1), Text())]
+    figures = [_measured_view(checkup.measured), Text()] if checkup.measured else []
     if checkup.findings:
-        return Group(*nodes, findings_view(checkup.findings))
+        return Group(*nodes, *figures, findings_view(checkup.findings))
     return Group(
-        *nodes, Text("Nothing is missing." if nodes else "This log shows no error that Moorage knows.", "bold")
+        *nodes,
+        *figures,
+        Text("Nothing is missing." if nodes else "This log shows no error that Moorage knows.", "bold"),
     )
+
+
+def _measured_view(measured: Measurement) -> RenderableType:
+    sizes = {
+        "GPU memory": measured.total_bytes,
+        "free at the start": measured.free_at_start_bytes,
+        "weights": measured.weights_bytes,
+        "activations": measured.activation_bytes,
+        "outside torch": measured.non_torch_bytes,
+        "CUDA graphs": measured.graph_bytes,
+        "KV cache": measured.kv_cache_bytes,
+    }
+    table = Table.grid(padding=(0, 2))
+    for label, size in sizes.items():
+        if size is not None:
+            table.add_row(Text(f"  {label}", "dim"), format_size(size))
+    if measured.kv_cache_tokens is not None:
+        table.add_row(Text("  tokens", "dim"), f"{measured.kv_cache_tokens:,}")
+    return Group(Text("The engine measured", "bold"), table)
 
 
 def _node_view(node: NodeFacts, has_peers: bool) -> RenderableType:
     counts = {
         "on the bus": node.pci_gpus,
         "in /dev": node.device_files,
-        "in NVML": len(node.nvml_gpus),
+        "in NVML": len(node.nvml_gpus) + len(node.unusable_gpus),
         "visible to CUDA": len(node.visible_gpus),
         "in Ray": node.ray_gpus,
     }
+    gpus = {gpu.index: _card_text(gpu) for gpu in node.nvml_gpus}
+    gpus |= {gpu.index: f"left out: {gpu.error or _MODES[gpu.obstacle]}" for gpu in node.unusable_gpus}
+    driver = f"{node.driver}, for CUDA {node.cuda}" if node.cuda else node.driver
     rows = {
-        "driver": node.driver or node.driver_problem or "none, so models run on the CPU",
+        "driver": driver or node.driver_problem or "none, so models run on the CPU",
         "cards": ", ".join(f"{count} {where}" for where, count in counts.items() if count is not None),
-        **{f"  {gpu.index}": _card_text(gpu) for gpu in node.nvml_gpus},
+        **{f"  {index}": gpus[index] for index in sorted(gpus)},
         "RAM": f"{format_size(node.memory_bytes)} free",
         "/dev/shm": "none" if node.shm_bytes is None else format_size(node.shm_bytes),
         "disk": f"{format_size(node.disk_free_bytes)} free at {node.cache_folder}",
@@ -45,4 +73,6 @@ def _node_view(node: NodeFacts, has_peers: bool) -> RenderableType:
 
 
 def _card_text(gpu: Gpu) -> str:
-    return f"{gpu.card.name}, {format_size(gpu.card.total_bytes)}, {format_size(gpu.used_bytes)} in use"
+    parts = [gpu.card.name, format_size(gpu.card.total_bytes), f"{format_size(gpu.used_bytes)} in use"]
+    traits = {"shared with the host": gpu.card.unified_memory, "one process at a time": gpu.card.exclusive}
+    return ", ".join([*parts, *filter(traits.get, traits)])

@@ -4,8 +4,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from moorage.sizing.estimate import Estimate
+from moorage.engines.registry import engine_at
+from moorage.planning.estimate import Estimate
 from moorage.spec.findings import Verdict
+from moorage.spec.installation import Installation
 from moorage.spec.units import format_size
 from moorage.views.findings import findings_view, printable
 
@@ -14,7 +16,7 @@ _STYLES = {Verdict.RUNS: "bold green", Verdict.AT_RISK: "bold yellow", Verdict.F
 
 def estimate_view(estimate: Estimate) -> RenderableType:
     cards = estimate.tensor_parallel_size * estimate.pipeline_parallel_size
-    engine = f"vLLM {estimate.engine_version}" if estimate.engine == "vllm" else "the built-in engine"
+    engine = engine_at(estimate.engine, Installation(estimate.engine_version)).label
     title = printable(f"{estimate.model} on {cards} x {estimate.gpu} with {engine}: ")
     parts: list[RenderableType] = [
         Text.assemble((title, "bold"), (estimate.verdict, _STYLES[estimate.verdict])),
@@ -50,8 +52,9 @@ def _breakdown(estimate: Estimate) -> RenderableType:
         if estimate.verdict is not Verdict.FAILS
         else ""
     )
+    share = estimate.gpu_memory_utilization
     for label, size, remark in (
-        ("Budget", estimate.budget_bytes, f"{estimate.gpu_memory_utilization:g} of each card"),
+        ("Budget", estimate.budget_bytes, f"{share:g} of each card" if share < 1 else "all that it can get"),
         ("  Weights", estimate.weights_bytes, "in the heaviest stage" if staged else ""),
         ("  Overhead", estimate.overhead_bytes, "activations, sampling, libraries and buffers"),
         ("  KV cache", estimate.kv_cache_bytes, f"{tokens} {'in the tightest stage' if staged else ''}".strip()),

@@ -20,6 +20,7 @@ from moorage.views.plan_rows import (
     headline,
     model_rows,
     node_groups,
+    parser_lines,
     parts_in,
 )
 
@@ -44,6 +45,7 @@ def plan_view(plan: Plan) -> RenderableType:
         parts += [Text(), _models_view(rows)]
     if plan.replicas or plan.on_demand:
         parts += [Text("* chosen by Moorage. Length and cache are in tokens.", "dim")]
+        parts += [Text(printable(line)) for line in parser_lines(plan)]
         parts += _cards_view(node_groups(plan))
     return Group(*parts, *([Text(), findings_view(plan.findings)] if plan.findings else []))
 

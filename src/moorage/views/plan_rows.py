@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+from moorage.engines.registry import engine_of
 from moorage.spec.findings import Verdict
 from moorage.spec.plan import Plan, Replica, Usage
 from moorage.spec.units import GIB
@@ -55,7 +57,7 @@ def headline(plan: Plan) -> str:
 
 
 def _engine(replica: Replica) -> str:
-    return f"vLLM {replica.engine_version}" if replica.engine == "vllm" else "the built-in engine"
+    return engine_of(replica).label
 
 
 def model_rows(plan: Plan) -> list[list[Cell]]:
@@ -77,6 +79,17 @@ def _sizes(replica: Replica, plan: Plan) -> list[Cell]:
         Cell(f"{share:g}", "gpu_memory_utilization" not in given) if share else Cell("-"),
         Cell(f"{replica.kv_cache_tokens:,}" if replica.kv_cache_tokens else "-"),
     ]
+
+
+def parser_lines(plan: Plan) -> list[str]:
+    """As in `Tool call parsers: hermes (chat, small), openai (big)`."""
+    lines = []
+    for title, key in (("Tool call", "tool_call_parser"), ("Reasoning", "reasoning_parser")):
+        by_parser = _folded((*plan.replicas, *plan.on_demand), attrgetter(key))
+        users = {parser: sorted({each.model for each in alike}, key=_naturally) for parser, alike in by_parser.items()}
+        if listed := sorted(f"{parser} ({_names(models)})" for parser, models in users.items() if parser):
+            lines.append(f"{title} parsers: {', '.join(listed)}")
+    return lines
 
 
 def _where(replicas: Sequence[Replica], plan: Plan) -> str:

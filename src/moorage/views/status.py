@@ -5,6 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moorage.spec.status import ModelStatus, ReplicaStatus, State, Status
+from moorage.views.changes import change_status_view
 from moorage.views.findings import findings_view, printable
 
 _STATE_STYLES = {State.READY: "green", State.FAILED: "bold red", State.DRAINING: "dim"}
@@ -14,6 +15,7 @@ def status_view(status: Status) -> RenderableType:
     return spaced(
         _models(status),
         replicas_view(status) if status.replicas else None,
+        change_status_view(status.change) if status.change else None,
         findings_view(status.findings) if status.findings else None,
     )
 

@@ -12,6 +12,7 @@ from moorage.spec.cluster import Node
 from moorage.spec.plan import Rank
 from moorage.spec.status import State, Status
 from moorage.spec.units import format_size
+from moorage.views.changes import change_status_view
 from moorage.views.findings import findings_view, printable
 from moorage.views.status import ready_count, replicas_view, spaced, table
 
@@ -37,6 +38,7 @@ def live_view(url: str, status: Status, overview: dict[str, Any]) -> RenderableT
         Text.assemble((status.verdict, "bold"), f"  {url}  ", (time.strftime("%X"), "dim")),
         _traffic(status, overview["traffic"]),
         findings_view(status.findings) if status.findings else None,
+        change_status_view(status.change) if status.change else None,
         replicas_view(status) if status.replicas else None,
         *_cards(status, usage),
         _events(overview["events"][-EVENTS:]) if overview["events"] else None,

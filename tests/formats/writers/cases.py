@@ -46,6 +46,8 @@ def _many_settings():
         replicas={"min": 2, "max": 3, "target_requests": 24},
         max_ongoing_requests=64,
         kv_cache_dtype="fp8",
+        tool_call_parser="llama3_json",
+        reasoning_parser="deepseek_r1",
         hf_overrides={"rms_norm_eps": 1e-05},
         engine_args={"no-enable-prefix-caching": True, "seed": 7, "structured_outputs_config.backend": "xgrammar"},
         env={"VLLM_LOGGING_LEVEL": SECRET},

@@ -15,7 +15,7 @@ from support.planning import MODELS, TINY
 from support.serving import ROOT, free_port
 
 from moorage import load_config
-from moorage.runtime.processes import Process
+from moorage.agent.processes import Process
 
 VALIDATE = ("apply", "--server-side", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f", "-")
 

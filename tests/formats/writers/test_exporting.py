@@ -14,6 +14,7 @@ from moorage.app.planning import plan
 from moorage.formats.writers.yaml_text import Row, yaml_text
 from moorage.spec.cluster import Cluster, Node
 from moorage.spec.findings import InputError
+from moorage.spec.installation import Installation
 
 each_target = pytest.mark.parametrize("target", TARGETS)
 
@@ -59,7 +60,7 @@ def test_a_plan_that_fails_gives_its_findings_and_no_text(target):
 
 
 def test_auto_means_vllm_even_where_only_the_builtin_engine_is_installed():
-    detected = Cluster((Node("laptop", memory_bytes=2**35, engines={"builtin": "1"}),))
+    detected = Cluster((Node("laptop", memory_bytes=2**35, installations={"builtin": Installation("1")}),))
     result = export(config({"tiny": TINY}), "compose", detected, engine_version="0.33.0+cpu")
     assert result.verdict == "runs" and "image: vllm/vllm-openai-cpu:v0.33.0\n" in result.text
 
@@ -80,6 +81,12 @@ def test_what_no_target_can_run_is_refused(models, version, reason):
 def test_an_image_of_vllm_is_sized_for_the_release_in_its_tag():
     text = export(config({"a": SMALL}), "lws", cluster("H100"), image="team/vllm-openai:v0.12.0-patched").text
     assert "for vLLM 0.12.0." in text and "image: team/vllm-openai:v0.12.0-patched\n" in text
+
+
+@pytest.mark.parametrize(("release", "notes"), [(None, 1), ("0.20.0", 0)])
+def test_an_image_that_names_no_release_gets_a_note(release, notes):
+    result = export(config({"a": SMALL}), "lws", cluster("H100"), image="team/serving:7", engine_version=release)
+    assert (result.verdict, [each.code for each in result.findings].count("engine-not-asked")) == ("runs", notes)
 
 
 @pytest.mark.parametrize(("target", "image"), [("helm", None), ("lws", "two words"), ("lws", ""), ("ray-serve", "a")])

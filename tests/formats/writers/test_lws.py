@@ -151,3 +151,14 @@ def test_a_plan_that_relies_on_particular_cards_is_at_risk(cards, settings, warn
     result = exported("lws", {"chat": SMALL}, cards, **settings)
     assert result.verdict == "at-risk" and result.text
     assert warning in said(result, "warning")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "labels"),
+    [("B300", {"memory", "compute.major", "compute.minor"}), ("GB10", {"compute.major", "compute.minor"})],
+)
+def test_a_pod_selects_only_by_labels_that_its_gpu_has(gpu, labels):
+    [deployment] = documents(exported("lws", {"chat": SMALL}, gpu), "Deployment")
+    affinity = deployment["spec"]["template"]["spec"]["affinity"]["nodeAffinity"]
+    [term] = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    assert {rule["key"].removeprefix("nvidia.com/gpu.") for rule in term["matchExpressions"]} == labels

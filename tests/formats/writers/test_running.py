@@ -14,10 +14,11 @@ from formats.writers.cases import ODD_NAMES, ODD_TEMPLATE, documents, export_of,
 from formats.writers.kubelet import option, process, templates
 from openai import APIConnectionError, OpenAI
 from support import scripted_engine
-from support.planning import TINY, model
+from support.planning import TINY, cluster, config, model
 from support.serving import free_port, wait_for
 
-from moorage.runtime.processes import Process
+from moorage import export
+from moorage.agent.processes import Process
 
 
 @pytest.fixture
@@ -107,12 +108,8 @@ def test_a_two_node_group_serves_a_request_on_real_vllm(vllm_command, start):
     template = "{% for m in messages %}{{ m['content'] }}{% endfor %}\n1, 2, 3, 4,"
     tokenizer = "HuggingFaceTB/SmolLM2-360M-Instruct"  # The same vocabulary, in a repository with other commits.
     chat = model("HuggingFaceTB/SmolLM2-135M-Instruct", tp=1, pp=2, share=0.2, **settings)
-    result = exported(
-        "lws",
-        {"chat": chat | {"aliases": "it's $(HOME)", "chat_template": template, "tokenizer": tokenizer}},
-        "L4",
-        "L4",
-    )
+    models = {"chat": chat | {"aliases": "it's $(HOME)", "chat_template": template, "tokenizer": tokenizer}}
+    result = export(config(models, engines={"vllm": {"command": vllm_command}}), "lws", cluster("L4", "L4"))
     [group] = documents(result, "LeaderWorkerSet")
 
     port = free_port()

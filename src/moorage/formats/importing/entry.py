@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from moorage.engines.vllm.arguments import is_on
+from moorage.engines.vllm.parsers import REASONING, SWITCH, TOOLS
 from moorage.formats.form import Engine
 from moorage.formats.importing.dropped import PLACED, why_no_option, why_no_variable
 from moorage.formats.judging.server import SAME_NAME, fits_length_itself, model_config, model_keys
@@ -13,6 +15,7 @@ from moorage.formats.options import STRAY
 from moorage.formats.sources import is_folder, source_of
 from moorage.formats.words import gaps_in
 from moorage.spec.catalogue import known_cards, matches
+from moorage.spec.config import ModelConfig
 
 _CONVERTED = (
     *(*SAME_NAME, "served_model_name", "tokenizer", "chat_template", "lora_modules", "rope_scaling", "rope_theta"),
@@ -41,7 +44,9 @@ def entry_for(engine: Engine, folders: Mapping[str, str]) -> Entry:
         "adapters": dict(_adapters(engine)),
     }
     entry.keys |= {"chat_template": _chat_template(engine, entry), **engine.serving}
-    entry.keys |= {"engine_args": dict(_engine_args(engine, entry)), "env": dict(_variables(engine, entry))}
+    engine_args = dict(_engine_args(engine, entry))
+    entry.keys |= _take_parsers(engine_args, entry)
+    entry.keys |= {"engine_args": engine_args, "env": dict(_variables(engine, entry))}
     for setting in engine.left_out:
         placed = re.search("placement|ray_actor_options|_per_(worker|bundle|node)|workers-per", setting)
         entry.drop(setting, PLACED if placed else "Moorage has no such setting")
@@ -108,6 +113,22 @@ def _engine_args(engine: Engine, entry: Entry) -> Iterator[tuple[str, Any]]:
             yield "optimization_level", int(level[1])
         else:
             yield name, _typed(option.value)
+
+
+def _take_parsers(engine_args: dict[str, Any], entry: Entry) -> dict[str, str]:
+    """Removes them from `engine_args`. A name that the key would read differently, such as a plugin's, stays there."""
+    switch = engine_args.get(SWITCH)
+    plain = (key for key in (TOOLS, REASONING) if _is_parser_key(key, engine_args.get(key)))
+    keys = {key: engine_args.pop(key) for key in plain if key != TOOLS or switch is None or is_on(switch)}
+    if TOOLS in keys and engine_args.pop(SWITCH, None) is None:
+        entry.changes.append(f"{TOOLS} now takes effect; without {SWITCH} vLLM ignored it")
+    return keys
+
+
+def _is_parser_key(key: str, name: object) -> bool:
+    if not (isinstance(name, str) and re.fullmatch(r"[\w-]{1,100}", name)) or name in ("auto", "none"):
+        return False
+    return bool(getattr(ModelConfig.model_validate({"model": "any", key: name}), key) == name)
 
 
 def _typed(value: Any) -> Any:

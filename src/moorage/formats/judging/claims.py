@@ -9,8 +9,6 @@ from moorage.formats.judging.terms import counted, fault
 from moorage.spec.findings import Code, Finding
 
 PER_WORKER = "VLLM_RAY_PER_WORKER_GPUS"
-WORKER_TAKES_SHARE_SINCE = (0, 2, 3)
-READS_PER_WORKER_SINCE = (0, 7, 2)
 
 
 @dataclass(frozen=True)
@@ -55,9 +53,8 @@ def claim_of(application: Application, server: Server | None) -> Claim:
 
 def worker_gpus(application: Application, server: Server) -> float:
     """What each of vLLM's workers asks for inside its bundle."""
-    release = server.profile.release
-    if release < READS_PER_WORKER_SINCE:
-        return server.share if server.ranks == 1 and release >= WORKER_TAKES_SHARE_SINCE else 1
+    if not server.profile.reads_per_worker_gpus:
+        return server.share if server.ranks == 1 and server.profile.worker_takes_share else 1
     if (written := server.engine.variable(PER_WORKER)) and written.replace(".", "", 1).isdecimal():
         return float(written)
     first = next((bundle["GPU"] for bundle in application.bundles if bundle.get("GPU")), 1)
@@ -130,8 +127,8 @@ def _workers_in_bundles(claim: Claim, server: Server) -> Iterator[Finding]:
 
 
 def _to_share(server: Server, fraction: float) -> str:
-    if server.profile.release >= READS_PER_WORKER_SINCE:
+    if server.profile.reads_per_worker_gpus:
         return f"to share a card, set {PER_WORKER} to {fraction:g} in runtime_env.env_vars"
-    if server.ranks == 1 and server.profile.release >= WORKER_TAKES_SHARE_SINCE:
+    if server.ranks == 1 and server.profile.worker_takes_share:
         return f"to share a card, set {server.engine.term('gpu_memory_utilization')} to at most {fraction:g}"
     return "to share a card, let Moorage divide it: moorage import"

@@ -11,10 +11,6 @@ from moorage.formats.judging.server import Server, follows
 from moorage.formats.judging.visibility import VISIBLE, names_uuids, visible_to, visible_to_ray
 from moorage.spec.cluster import Gpu
 
-HAS_OWN_EXECUTOR_SINCE = (0, 5, 0)
-"""Before it, every server with several ranks used Ray."""
-STOPS_CHOOSING_RAY = (0, 13, 0)
-
 Share = tuple[Berth, tuple[Gpu, ...]]
 """A container, and the cards in it that hold ranks."""
 
@@ -30,9 +26,8 @@ def seat_group(ledger: Ledger, berths: Sequence[Berth], others: Sequence[Berth],
 def uses_ray(server: Server, visible: int) -> bool:
     if server.executor or server.engine.get("data_parallel_backend"):
         return "ray" in (server.executor, server.engine.get("data_parallel_backend"))
-    release = server.profile.release
-    falls_back = visible < server.ranks and release < STOPS_CHOOSING_RAY
-    return server.ranks > 1 and (release < HAS_OWN_EXECUTOR_SINCE or falls_back)
+    falls_back = visible < server.ranks and server.profile.falls_back_to_ray
+    return server.ranks > 1 and (not server.profile.has_own_executor or falls_back)
 
 
 def _in_one_group(follower: Engine, leader: Engine) -> bool:

@@ -8,7 +8,6 @@ from moorage.formats.judging.terms import advice_for, counted, fault
 from moorage.formats.judging.visibility import VISIBLE
 from moorage.spec.findings import Code, Finding
 
-HAS_NNODES_SINCE = (0, 11, 1)
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 
@@ -69,7 +68,7 @@ def wrong_nodes(server: Server, home: Berth, available: int) -> Finding | None:
     """What keeps `--nnodes` from working, before any card is counted."""
     nodes, ranks = server.nodes, server.ranks * server.copies
     term, where = server.engine.term("nnodes"), server.engine.locate("nnodes")
-    if server.profile.release < HAS_NNODES_SINCE:
+    if not server.profile.has_nnodes:
         message = f"vLLM {server.profile.version} has no {term}"
         return fault(Code.ENGINE_LACKS_FEATURE, server.name, where, message, "use vLLM 0.12 or later, or Ray")
     if ranks % nodes:

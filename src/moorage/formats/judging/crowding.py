@@ -1,15 +1,18 @@
 """Whether a card has the share that an engine asks of it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from moorage.engines.vllm.releases import first_with
 from moorage.formats.judging.fit import RankFit, pays_for_others
 from moorage.formats.judging.ledger import Slot
 from moorage.formats.judging.server import Server
 from moorage.formats.judging.terms import fault
+from moorage.sizing.overhead import least_context_bytes
 from moorage.spec.findings import Code, Finding
-from moorage.spec.units import MIB, format_size
+from moorage.spec.units import format_size
 
-LEAST_CONTEXT_BYTES = 200 * MIB
+NEARLY_ALL = 0.98
 LEAST_SHARE_OFFERED = 0.1
 MOST_NEIGHBOURS_SHOWN = 8
 
@@ -18,7 +21,11 @@ def crowding(
     server: Server, slot: Slot, held: int, neighbours: Sequence[Server], fit: RankFit | None
 ) -> Finding | None:
     """`held` is what others have on the card. Without a `fit`, only the shares are added up."""
-    certain = _fails_for_certain(server, slot, held, fit)
+    certain = (
+        _starves(server, slot, held, fit, bool(neighbours))
+        if server.extends_cache
+        else _fails_for_certain(server, slot, held, fit)
+    )
     if certain is None:
         return None
     total, outside = slot.gpu.card.total_bytes, fit.memory.context_bytes if fit else 0
@@ -44,8 +51,23 @@ def crowding(
             f"a share of {server.share:g} leaves too little of the {slot.gpu.card.name}\n"
             f"The engine takes about {format_size(outside)} more outside its share, such as for its CUDA context."
         )
+    if server.profile.is_assumed:
+        fixes.append(f"pass --engine-version: from {first_with('extensible_cache')}, vLLM makes do with what is free")
     where = server.engine.locate("gpu_memory_utilization")
     return fault(Code.GPU_OVERCOMMITTED, server.name, where, message, *fixes, certain=certain)
+
+
+def _starves(server: Server, slot: Slot, held: int, fit: RankFit | None, beside_engines: bool) -> bool | None:
+    """An extensible cache takes what is left, so a share that is not free harms it only when that is too little."""
+    total = slot.gpu.card.total_bytes
+    if not held or held + int(total * server.share) <= total:
+        return None
+    if fit is None:
+        return True if held >= NEARLY_ALL * total else False if beside_engines else None
+    if fit.spare < 0:
+        return True if replace(fit, others=0).spare >= 0 else None
+    # Engines that start together each measure a GPU that the other is still filling.
+    return False if beside_engines else None
 
 
 def _fails_for_certain(server: Server, slot: Slot, held: int, fit: RankFit | None) -> bool | None:
@@ -57,7 +79,7 @@ def _fails_for_certain(server: Server, slot: Slot, held: int, fit: RankFit | Non
         # It takes only what is left under its share, so the card never overflows; the engine starves.
         starves = (fit.spare < 0 and excess > 0) if fit else held >= budget
         return True if starves else None
-    if server.profile.on(card).checks_free_memory and excess + min(outside, LEAST_CONTEXT_BYTES) > 0:
+    if server.profile.on(card).checks_free_memory and excess + min(outside, least_context_bytes(card)) > 0:
         return True
     if excess + outside <= 0 or (fit and fit.fixed_cache is not None):
         return None

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from moorage.engines.vllm.releases import Profile
 from moorage.formats.judging.ledger import Slot
 from moorage.formats.judging.server import Server, fits_length_itself
-from moorage.formats.options import is_on
 from moorage.formats.words import require_known
-from moorage.sizing.memory import StageMemory, footprint
-from moorage.sizing.profiles import Profile
-from moorage.sizing.settings import LEAST_UNCHUNKED_STEP, Settings, settings_for
+from moorage.sizing.memory import StageMemory
+from moorage.sizing.settings import Settings
 from moorage.sizing.shape import Layer, ModelShape
 from moorage.spec.cluster import Card
 
@@ -30,13 +29,15 @@ class RankFit:
     pays_for_others: bool
     weights: int
     fixed_cache: int | None
+    sequences: int
 
     @property
     def room(self) -> int:
         """What the weights, the working memory and the cache must fit in."""
         if self.fixed_cache is not None:
             return self.slot.gpu.card.total_bytes - self.others - self.memory.context_bytes
-        return self.budget - self.others * self.pays_for_others
+        budget = self.budget - self.others * self.pays_for_others
+        return self.memory.usable(budget, self.slot.gpu.card.total_bytes - self.others)
 
     @property
     def left(self) -> int:
@@ -48,7 +49,7 @@ class RankFit:
 
     @property
     def need(self) -> int:
-        return self.memory.cache_bytes_for(1)
+        return self.memory.cache_bytes_for(1, self.sequences)
 
     @property
     def spare(self) -> int:
@@ -59,7 +60,7 @@ class RankFit:
 
     @property
     def is_too_heavy(self) -> bool:
-        return self.weights > (self.budget if self.fixed_cache is None else self.room)
+        return self.weights > (self.room if self.fixed_cache is not None or self.memory.reserve_bytes else self.budget)
 
     @property
     def is_safe(self) -> bool:
@@ -77,19 +78,15 @@ def fits_of(server: Server, shape: ModelShape, slots: Sequence[Slot], others: Se
     if fits_length_itself(server.engine):
         settings = replace(settings, max_model_len=min(settings.max_model_len, LEAST_FITTED_LENGTH))
     cards = {slot.gpu.card for slot in slots}
-    stages = {
-        card: footprint(shape, server.profile, settings, [card] * settings.pipeline_parallel_size) for card in cards
-    }
+    stages = {card: server.vllm.estimate(shape, settings, [card] * settings.pipeline_parallel_size) for card in cards}
     fits = []
     for rank, (slot, held) in enumerate(zip(slots, others, strict=True)):
         card = slot.gpu.card
         memory = stages[card][rank // settings.tensor_parallel_size]
         weights = max(memory.weights_bytes - server.offloaded_bytes, 0)
-        pays = pays_for_others(server.profile, card)
+        budget, pays = int(card.total_bytes * server.share), pays_for_others(server.profile, card)
         fits.append(
-            RankFit(
-                slot, memory, int(card.total_bytes * server.share), held, pays, weights, _fixed_cache(server, memory)
-            )
+            RankFit(slot, memory, budget, held, pays, weights, _fixed_cache(server, memory), settings.max_num_seqs)
         )
     return fits
 
@@ -105,19 +102,7 @@ def _fixed_cache(server: Server, memory: StageMemory) -> int | None:
 
 
 def settings_of(server: Server, shape: ModelShape, card: Card) -> Settings:
-    settings = settings_for(server.model, shape, server.profile, card)
-    profile, chunked = server.profile.on(card), server.engine.get("enable_chunked_prefill")
-    # The second engine ignored the switch until 0.10.
-    obeyed = profile.chunks_prompts_over > 0 or profile.release >= (0, 10, 0)
-    if chunked is not None and obeyed and chunked != settings.chunked_prefill and shape.causal:
-        usual = (
-            max(profile.step_tokens, settings.max_num_seqs)
-            if chunked
-            else max(settings.max_model_len, LEAST_UNCHUNKED_STEP)
-        )
-        settings = replace(
-            settings, chunked_prefill=chunked, max_num_batched_tokens=server.model.max_num_batched_tokens or usual
-        )
+    settings = server.vllm.settings(server.model, shape, card)
     stages = written_stages(server)
     if stages and len(stages) == settings.pipeline_parallel_size and sum(stages) == shape.layers:
         settings = replace(settings, layers_per_stage=stages)
@@ -144,19 +129,9 @@ def as_run(server: Server, shape: ModelShape) -> Server:
             server.number("max_lora_rank", DEFAULT_LORA_RANK, most=1024),
         )
         shape = replace(shape, adapter_slots=int(slots), adapter_rank=int(rank))
-    if engine.get("language_model_only") or _takes_no_images(engine.get("limit_mm_per_prompt")):
-        shape = replace(shape, tower=None)
     if server.copies > 1:
         shape = replace(shape, stack=tuple(_with_fewer_experts(layer, server.copies) for layer in shape.stack))
-    return replace(server, profile=profile, shape=shape)
-
-
-def _takes_no_images(limits: object) -> bool:
-    if isinstance(limits, str):
-        limits = dict(part.partition("=")[::2] for part in limits.split(","))
-    return (
-        isinstance(limits, dict) and "image" in limits and not is_on(limits["image"]) and not is_on(limits.get("video"))
-    )
+    return replace(server, vllm=replace(server.vllm, profile=profile), shape=shape)
 
 
 @lru_cache(maxsize=16)

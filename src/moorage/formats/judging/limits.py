@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from moorage.engines.protocol import HOST_RANK_BYTES
+from moorage.engines.vllm.memory import HOST_SERVER_BYTES
 from moorage.formats.judging.ledger import Berth
 from moorage.formats.judging.server import Server
 from moorage.formats.judging.terms import advice_for, counted, fault
-from moorage.sizing.memory import HOST_RANK_BYTES, HOST_SERVER_BYTES
 from moorage.spec.findings import Code, Finding
 from moorage.spec.units import GIB, MIB, format_size
 
@@ -15,7 +16,6 @@ SHM_RANK_BYTES = 128 * MIB
 LEAST_LIMIT_BYTES = 8 * GIB
 """Loading goes through RAM, and the kernel ends a process that passes its limit without a word."""
 MOST_SWAP_SHARE = 0.7
-CHECKS_SWAP_UNTIL = (0, 18, 0)
 DEFAULT_SWAP_GIB = 4
 
 
@@ -53,7 +53,7 @@ def _node_memory(server: Server, berth: Berth, ranks: int) -> Iterator[Finding]:
         return
     term, where = server.engine.term("swap_space"), server.engine.locate("swap_space")
     swap = int(server.number("swap_space", DEFAULT_SWAP_GIB) * GIB) * (server.model.tensor_parallel_size or 1)
-    if server.profile.release < CHECKS_SWAP_UNTIL and swap > MOST_SWAP_SHARE * memory:
+    if server.profile.checks_swap and swap > MOST_SWAP_SHARE * memory:
         message = (
             f"{server.name} sets aside {format_size(swap)} of RAM for swap\n"
             f"vLLM {server.profile.version} refuses more than {MOST_SWAP_SHARE:.0%} of the {format_size(memory)} there."

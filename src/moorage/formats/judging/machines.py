@@ -10,7 +10,7 @@ from moorage.formats.judging.memory import memory_findings
 from moorage.formats.judging.server import follows
 from moorage.formats.judging.terms import advice_for, counted, fault
 from moorage.formats.judging.visibility import given_by_docker
-from moorage.spec.cluster import Node
+from moorage.spec.cluster import Node, workers_of
 from moorage.spec.findings import Code, Severity
 
 MAX_NODES_TRIED = 8
@@ -27,7 +27,7 @@ def seat_machine(ledger: Ledger, containers: Sequence[Container]) -> None:
 def _candidates(ledger: Ledger) -> list[Node]:
     """One of each kind: idle ones first, and then the largest."""
     in_use = {slot.node for run in ledger.runs for slot in run.slots}
-    nodes = [node for node in ledger.cluster.nodes if node.gpus] or ledger.cluster.nodes
+    nodes = workers_of(ledger.cluster.nodes)
     kinds: dict[object, Node] = {}
     for node in sorted(nodes, key=lambda node: (node.name in in_use, -sum(gpu.card.total_bytes for gpu in node.gpus))):
         kinds.setdefault((node.gpus, node.memory_bytes, node.name in in_use), node)

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from moorage.formats.judging.fit import fits_of, settings_of
 from moorage.formats.judging.ledger import Run
 from moorage.formats.judging.terms import counted
-from moorage.planning.rules import judge_settings
-from moorage.sizing.shape import ModelShape
+from moorage.sizing.shape import ModelShape, State
 from moorage.sizing.splits import usable_ranks
 from moorage.spec.findings import Severity
 
@@ -26,13 +25,18 @@ def remedies(run: Run, shape: ModelShape, others: Sequence[int]) -> Iterator[str
     lengths = range(LENGTH_STEP, settings.max_model_len, LENGTH_STEP)
     if safe := bisect_left(lengths, True, key=lambda length: not works(max_model_len=length)):
         yield f"set {term('max_model_len')} to {lengths[safe - 1]}"
-    if works(max_num_seqs=FEW_SEQUENCES):
+    has_states = any(isinstance(layer.cache, State) for layer in shape.distinct_layers)
+    counts = range(1, settings.max_num_seqs if has_states else 0)
+    if most := bisect_left(counts, True, key=lambda count: not works(max_num_seqs=count)):
+        yield f"set {term('max_num_seqs')} to {most}"
+    elif works(max_num_seqs=FEW_SEQUENCES):
         yield f"set {term('max_num_seqs')} to {FEW_SEQUENCES}, which takes less working memory"
     percents = range(int(server.share * 100) + 1, HIGHEST_PERCENT_OFFERED + 1)
     if percent := next((each for each in percents if works(gpu_memory_utilization=each / 100)), None):
         yield f"set {term('gpu_memory_utilization')} to {percent / 100:g}"
     now = settings.tensor_parallel_size
-    larger = [ranks for ranks in usable_ranks(shape, server.profile, settings) if ranks > now and ranks % now == 0]
+    usable = usable_ranks(shape, server.vllm.capabilities.loader, settings)
+    larger = [ranks for ranks in usable if ranks > now and ranks % now == 0]
     if ranks := next((each for each in larger if works(tensor_parallel_size=each)), None):
         cards = counted(ranks * settings.pipeline_parallel_size, "such card")
         yield f"set {term('tensor_parallel_size')} to {ranks}, on {cards}"
@@ -42,7 +46,7 @@ def remedies(run: Run, shape: ModelShape, others: Sequence[int]) -> Iterator[str
 
 def _works(run: Run, shape: ModelShape, others: Sequence[int], changes: dict[str, object]) -> bool:
     server, card = run.server.changed(**changes), run.slots[0].gpu.card
-    refusals = judge_settings(server.name, shape, server.profile, settings_of(server, shape, card), card)
+    refusals = server.vllm.check(server.name, shape, settings_of(server, shape, card), card)
     if any(each.severity is Severity.ERROR and each.location.path in changes for each in refusals):
         return False
     # More ranks are tried on more cards like those that it has.

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from moorage.engines.vllm.arguments import Arguments, is_on
+from moorage.engines.vllm.defaults import extends_cache, usual_share
+from moorage.engines.vllm.engine import Vllm
+from moorage.engines.vllm.releases import Profile
 from moorage.formats.form import Engine
-from moorage.formats.options import is_on
+from moorage.formats.options import STRAY
 from moorage.formats.readers.openllm import EVEN_GPUS, even
 from moorage.formats.sources import DEFAULT_MODEL
 from moorage.formats.words import EVERY_GPU, require_known
-from moorage.sizing.profiles import Profile
 from moorage.sizing.shape import ModelShape
 from moorage.spec.config import ModelConfig
 from moorage.spec.document import Document
@@ -33,9 +36,13 @@ _SCALES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "
 class Server:
     engine: Engine
     model: ModelConfig
-    profile: Profile
+    vllm: Vllm
     shape: ModelShape | None = None
     """None when the model cannot be sized; its cards can still be counted."""
+
+    @property
+    def profile(self) -> Profile:
+        return self.vllm.profile
 
     @property
     def name(self) -> str:
@@ -60,7 +67,12 @@ class Server:
 
     @property
     def share(self) -> float:
-        return self.model.gpu_memory_utilization or self.profile.gpu_memory_utilization
+        return self.model.gpu_memory_utilization or usual_share(self.profile, Arguments(self.model.engine_args))
+
+    @property
+    def extends_cache(self) -> bool:
+        """Its share is only a cap: it takes what it finds free."""
+        return extends_cache(self.profile, Arguments(self.model.engine_args))
 
     @property
     def takes_every_gpu(self) -> bool:
@@ -138,7 +150,7 @@ def model_config(engine: Engine, keys: Mapping[str, Any]) -> ModelConfig:
     for name, value in keys.items():
         require_known(value if isinstance(value, str) else "", _label(engine, name), engine.locate(name))
     try:
-        return validate(ModelConfig, Document(dict(keys)))
+        model = validate(ModelConfig, Document(dict(keys)))
     except InputError as invalid:
         findings = []
         for finding in invalid.findings:
@@ -146,6 +158,9 @@ def model_config(engine: Engine, keys: Mapping[str, Any]) -> ModelConfig:
             message = f"{_label(engine, name)}: {finding.message.partition(': ')[2] or finding.message}"
             findings.append(replace(finding, message=message, location=engine.locate(name)))
         raise InputError(*findings) from None
+    # Past the guard on engine_args, which is for plans of our own.
+    others = {name: option.value for name, option in engine.options.items() if name not in (*SAME_NAME, STRAY)}
+    return model.model_copy(update={"engine_args": others})
 
 
 def _label(engine: Engine, name: str) -> str:

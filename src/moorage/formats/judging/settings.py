@@ -1,14 +1,17 @@
 """Whether vLLM accepts a server's settings: the planner's rules, and those for options that only others use."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from moorage.engines.rules import Case
+from moorage.engines.vllm.arguments import is_on
+from moorage.engines.vllm.kernels import wrong_first_gpu
 from moorage.formats.form import Skipped
 from moorage.formats.judging.fit import PARTITION, settings_of, written_stages
+from moorage.formats.judging.ledger import Run
 from moorage.formats.judging.server import Server
 from moorage.formats.judging.terms import fault, translated
-from moorage.formats.options import is_on
-from moorage.planning.rules import judge_settings
-from moorage.sizing.settings import Settings
 from moorage.sizing.shape import ModelShape
 from moorage.spec.cluster import Card
 from moorage.spec.engine_args import unmodelled_memory
@@ -23,24 +26,24 @@ def settings_findings(server: Server, cards: Iterable[Card]) -> Iterator[Finding
     stretched = is_on(server.engine.variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN"))
     for card in dict.fromkeys(cards):
         settings = settings_of(server, shape, card)
-        for finding in judge_settings(server.name, shape, server.profile, settings, card):
+        for finding in server.vllm.check(server.name, shape, settings, card):
             if not (stretched and finding.code is Code.CONTEXT_BEYOND_MODEL):
                 yield translated(finding, server.engine)
-        yield from _step(server, settings)
     yield from _stages(server, shape)
 
 
-def _step(server: Server, settings: Settings) -> Iterator[Finding]:
-    tokens, term = server.model.max_num_batched_tokens, server.engine.term
-    if tokens and not settings.chunked_prefill and tokens < settings.max_model_len:
-        why = f"vLLM {server.profile.version} reads a prompt in one step, here up to {settings.max_model_len:,} tokens."
-        fixes = [f"raise it to {settings.max_model_len}, or leave it out", f"set {term('max_model_len')} to {tokens}"]
-    elif tokens and tokens < (server.model.max_num_seqs or 0):
-        why, fixes = "A step holds a token for each sequence.", [f"set {term('max_num_seqs')} to at most {tokens}"]
-    else:
-        return
-    message = f"{server.name}: vLLM refuses a {term('max_num_batched_tokens')} of {tokens:,}\n{why}"
-    yield fault(Code.INVALID_INPUT, server.name, server.engine.locate("max_num_batched_tokens"), message, *fixes)
+def order_findings(run: Run) -> Iterator[Finding]:
+    server, by_node = run.server, defaultdict(list)
+    for slot in run.slots:
+        by_node[slot.node].append(slot.gpu.card)
+    for first, *others in by_node.values():
+        oldest = min(others, key=lambda card: card.compute_capability or math.inf, default=first)
+        if server.shape and oldest != first:
+            case = Case(
+                server.name, server.shape, server.vllm.capabilities, settings_of(server, server.shape, first), first
+            )
+            if finding := wrong_first_gpu(case, oldest):
+                yield translated(finding, server.engine)
 
 
 def _stages(server: Server, shape: ModelShape) -> Iterator[Finding]:

@@ -7,10 +7,11 @@ from moorage.formats.form import Deployment, Skipped
 from moorage.formats.judging.ledger import ANY_CARD, Ledger, ample_cluster
 from moorage.formats.judging.machines import seat_machine
 from moorage.formats.judging.memory import memory_findings
+from moorage.formats.judging.names import name_findings
 from moorage.formats.judging.pods import seat_workloads
 from moorage.formats.judging.serve import seat_applications
 from moorage.formats.judging.server import Server, follows
-from moorage.formats.judging.settings import settings_findings, splits_further, unmodelled
+from moorage.formats.judging.settings import order_findings, settings_findings, splits_further, unmodelled
 from moorage.formats.options import mistakes_in, unread_in
 from moorage.formats.words import spelled
 from moorage.spec.cluster import Card, Cluster
@@ -50,13 +51,14 @@ def judge(deployment: Deployment, servers: Mapping[int, Server], cluster: Cluste
 def _judge_settings(ledger: Ledger, server: Server) -> bool:
     """Whether its memory is beside the point, or beyond us."""
     runs = [run for run in ledger.runs if run.server.engine is server.engine]
+    ledger.findings += name_findings(server)
     if follows(server.engine) and not runs:
         return True
     ledger.findings += mistakes_in(server.engine)
     ledger.skipped += [*unread_in(server.engine), *unmodelled(server)]
     cards = [slot.gpu.card for run in runs for slot in run.slots] or [_likeliest_card(ledger.cluster)]
     found = list(settings_findings(runs[0].server if runs else server, cards))
-    ledger.findings += found
+    ledger.findings += [*found, *(finding for run in runs for finding in order_findings(run))]
     if splits_further(server):
         ledger.skip(f"{server.name}: its memory", "Moorage does not model context parallelism")
     return splits_further(server) or any(each.code.endswith("not-divisible") for each in found)

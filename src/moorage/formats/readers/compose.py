@@ -13,7 +13,7 @@ from moorage.formats.readers.processes import running, unread
 from moorage.formats.shell.tokens import FOLDED_LINES
 from moorage.formats.tree import Tree
 from moorage.formats.words import Word, require_known, unset
-from moorage.spec.document import MAX_DEPTH
+from moorage.spec.document import MAX_DEPTH, map_values
 
 MAX_COPIES = 64
 _VARIABLE = re.compile(
@@ -27,13 +27,15 @@ def is_compose(document: Tree) -> bool:
 
 def read_compose(document: Tree, files: Files) -> Deployment:
     dotenv = {name: word.text for name, word in variables_in(files.read(".env")).items()}
-    document = replace(document, data=_filled(document.data, dotenv))
+    document = replace(document, data=_filled(document, dotenv))
     services = {name: _extended(service, document["services"]) for name, service in document["services"].items()}
     parts = (_service(name, services[name], document, files) for name in _in_start_order(services))
     return joined(parts).on_one_machine()
 
 
-def _filled(value: Any, dotenv: Mapping[str, str]) -> Any:
+def _filled(document: Tree, dotenv: Mapping[str, str]) -> Any:
+    here = document.location
+
     def fill(match: re.Match[str]) -> str:
         name, operator = match["bare"] or match["name"], match["op"] or " "
         if not name:
@@ -42,13 +44,10 @@ def _filled(value: Any, dotenv: Mapping[str, str]) -> Any:
         missing = found is None or (operator[0] == ":" and not found)
         if operator[-1] in "-+" and missing == (operator[-1] == "-"):
             return _VARIABLE.sub(fill, match["rest"])
+        document.source.budget.spend(len(found or ""), here)
         return "" if operator[-1] == "+" else unset(name) if found is None else found
 
-    if isinstance(value, dict):
-        return {key: _filled(inner, dotenv) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_filled(inner, dotenv) for inner in value]
-    return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
+    return map_values(document.data, lambda value, _: _VARIABLE.sub(fill, value) if isinstance(value, str) else value)
 
 
 def _extended(service: Tree, services: Tree) -> Tree:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from moorage.formats.files import Files
-from moorage.formats.form import Container, Engine, Option, Pod, Skipped, Workload
-from moorage.formats.options import options_in
+from moorage.formats.form import CommandLine, Container, Engine, Option, Pod, Program, Skipped, Workload
+from moorage.formats.options import flags_in, options_in
 from moorage.formats.readers import pods
 from moorage.formats.readers.pods import Context
 from moorage.formats.readers.processes import tagged_release
@@ -69,7 +69,7 @@ def _predictor(written: Tree, predictor: Tree, runtime: Tree | None, context: Co
         # KServe's own server spreads the model over all the cards that it sees.
         options.setdefault("tensor_parallel_size", Option(EVERY_GPU, container.locate("gpus")))
     options = {key: option for key, option in options.items() if key not in _OWN_OPTIONS}
-    engine = Engine(written.location, options, env, version=tagged_release(image))
+    engine = Engine(written.location, options, env, version=tagged_release(image), version_is_guessed=True)
     return replace(container, engines=(engine,), on_cpu="vllm" not in kind and not container.gpus)
 
 
@@ -80,7 +80,10 @@ def _llm_service(name: Tree, spec: Tree, context: Context) -> Workload:
         env = pods.environment_of(written, context)
         extra = commands_in(env.get("VLLM_ADDITIONAL_ARGS", Word("")), Files())
         words = [*pods.words_of(written["args"], env), *(word for command in extra for word in command.words)]
-        engine = Engine(spec["model"].location, options_in(words), env, version=tagged_release(written["image"].text))
+        version, line = tagged_release(written["image"].text), CommandLine(Program.EITHER, flags_in(words))
+        engine = Engine(
+            spec["model"].location, options_in(words), env, version=version, version_is_guessed=True, command_line=line
+        )
         leader = replace(leader, containers=(replace(main, engines=main.engines or (engine,)), *others))
     sizes = {f"{kind}_parallel_size": spec["parallelism"][kind] for kind in ("tensor", "pipeline", "data")}
     group = _group(

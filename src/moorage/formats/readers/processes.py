@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from moorage.formats.files import Files
-from moorage.formats.form import Container, Engine, RayStart, Skipped
+from moorage.formats.form import Container, Engine, Program, RayStart, Skipped
 from moorage.formats.options import SIZING_OPTIONS, options_in
 from moorage.formats.readers import openllm, vllm
 from moorage.formats.shell.launchers import Command
 from moorage.formats.shell.walk import commands_of
 from moorage.formats.words import Word, gaps_in, require_known, spelled
 
-_PINNED = re.compile(r"vllm(?:\[[\w,]*\])?==(\d{1,4}\.\d{1,4}(?:\.\d{1,4})?)")
+_PINNED = re.compile(r"vllm(?:\[[\w,]*\])?==(\d{1,4}\.\d{1,4}(?:\.\d{1,4})?(?:[+.]?[a-z][\w.+]{0,60})?)", re.A)
 _TAGGED = re.compile(r"vllm[^/:@]*:(?:[a-z]+\d*-)?v?(0\.(?:[2-9]|\d{2,3})(?:\.\d{1,3})?)(?![\d])", re.I)
+_OWN_IMAGE = re.compile(r"(^|/)vllm/vllm-openai[\w-]*:v[\d.]+(post\d)?(-|@|$)")
 _PROGRAMS = re.compile(r"vllm|openllm|ray|python[\d.]*|(ba|z|da)?sh|.*\.sh|env|sleep|tail|tini|uv|nvidia-smi")
 
 
@@ -40,12 +41,22 @@ def running(
     files: Files,
 ) -> Container:
     """The container with what it starts. With no entrypoint of its own, the image's is inferred."""
-    words = [*(_usual_entrypoint(image, arguments, env) if entrypoint is None else entrypoint), *arguments]
-    commands = commands_of(words, files, env)
-    version = pinned_release([text for command in commands for text in command.texts]) or tagged_release(image.text)
-    engines = tuple(replace(engine, version=version) for engine in map(engine_of, commands) if engine)
+    inferred = _usual_entrypoint(image, arguments, env) if entrypoint is None else []
+    commands = commands_of([*(entrypoint or inferred), *arguments], files, env)
+    pinned = pinned_release([text for command in commands for text in command.texts])
+    engines = tuple(
+        _in_image(engine, image.text, pinned, bool(inferred)) for engine in map(engine_of, commands) if engine
+    )
     on_cpu = bool(re.search(r"(^|[-_/:])cpu($|[-_/:])", image.text))
     return replace(container, engines=engines, ray=next(filter(None, map(ray_start, commands)), None), on_cpu=on_cpu)
+
+
+def _in_image(engine: Engine, image: str, pinned: str | None, has_inferred_entrypoint: bool) -> Engine:
+    line = engine.command_line
+    if line and has_inferred_entrypoint:
+        line = line._replace(program=Program.EITHER if "vllm" in image.lower() else Program.PERHAPS_VLLM)
+    is_guessed = not (pinned or _OWN_IMAGE.search(image))
+    return replace(engine, version=pinned or tagged_release(image), version_is_guessed=is_guessed, command_line=line)
 
 
 def _usual_entrypoint(image: Word, arguments: Sequence[Word], env: Mapping[str, Word]) -> list[Word]:

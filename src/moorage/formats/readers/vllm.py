@@ -1,12 +1,13 @@
 """`vllm serve`, `python -m vllm.entrypoints...`, and the config file that either can name."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 
 from moorage.formats.files import Files, not_here
-from moorage.formats.form import Container, Deployment, Engine, Option
-from moorage.formats.options import SIZING_OPTIONS, options_in, options_of
+from moorage.formats.form import CommandLine, Container, Deployment, Engine, Program
+from moorage.formats.options import SIZING_OPTIONS, flags_in, flags_of, options_in, options_of
 from moorage.formats.shell.launchers import Command
 from moorage.formats.tree import Tree, trees_in
 from moorage.formats.words import Word, gaps_in, require_known
@@ -19,30 +20,35 @@ def engine_started_by(command: Command) -> Engine | None:
     texts = command.texts
     if command.program.startswith("python") or (texts[1:2] == ["-m"] and gaps_in(texts[0])):
         module = next((at for at, text in enumerate(texts) if re.search(r"(^|/)vllm([./]|$)", text) and at), None)
-        if module and _MODULE.search(texts[module]):
-            return engine_with(command.words[module + 1 :], command, command.words[module])
+        if module and (named := _MODULE.search(texts[module])):
+            # The module outside `openai` is a demonstration, with flags of its own.
+            return _engine_with(command, module, module + 1, Program.MODULE if named[1] else None)
         if module and texts[module + 1 :][:1] == ["serve"]:
-            return engine_with(command.words[module + 2 :], command, command.words[module])
+            return _engine_with(command, module, module + 2, Program.SERVE)
     if command.program == "vllm" and texts[1:2] == ["serve"]:
-        return engine_with(command.words[2:], command, command.words[0])
+        return _engine_with(command, 0, 2, Program.SERVE)
     return None
 
 
-def engine_with(arguments: Sequence[Word], command: Command, program: Word) -> Engine | None:
-    options = options_in(arguments)
+def _engine_with(command: Command, program_at: int, arguments_at: int, program: Program | None) -> Engine | None:
+    first, arguments = command.words[program_at], command.words[arguments_at:]
+    options, flags = options_in(arguments), flags_in(arguments)
     if "help" in options or "h" in options:
         return None
+    has_bare_model = "model" in options and not any(flag.name == "--model" for flag in flags)
     if config := options.pop("config", None):
-        name = next((word for word in arguments if word.text.endswith(str(config.value))), program)
-        options = _in_config(name.saying(str(config.value)), command.files) | options
-    return Engine(program.at(), options, command.env, command.files, foreground=not command.background)
+        name = next((word for word in arguments if word.text.endswith(str(config.value))), first)
+        for written in islice(_config_named(name.saying(str(config.value)), command.files), 1):
+            options, flags = options_of(written) | options, (*flags_of(written), *flags)
+    line = CommandLine(program, flags, has_bare_model) if program else None
+    return Engine(first.at(), options, command.env, command.files, command_line=line, foreground=not command.background)
 
 
-def _in_config(name: Word, files: Files) -> dict[str, Option]:
+def _config_named(name: Word, files: Files) -> Iterable[Tree]:
     text = files.read(require_known(name.text, "--config", name.at()))
     if text is None:
         raise not_here("the config file", name)
-    return next(map(options_of, trees_in(text)), {})
+    return trees_in(text)
 
 
 def is_config(document: Tree) -> bool:
@@ -59,6 +65,7 @@ def read_config(document: Tree, files: Files) -> Deployment:
         advice = f"give the command too: moorage check -- vllm serve MODEL --config {document.origin.file}"
         raise document.invalid("it is a config of vLLM that names no model", advice)
     here = document["model"].location
-    engine = Engine(here, options_of(document), files=files, prefix="")
+    line = CommandLine(Program.EITHER, flags_of(document))
+    engine = Engine(here, options_of(document), files=files, command_line=line, prefix="")
     engine = replace(engine, terms={name: name.replace("_", "-") for name in SIZING_OPTIONS})
     return Deployment(machines=((Container("host", "the machine", here, engines=(engine,)),),))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePath
 
-from moorage.engines.releases import release_of
+from moorage.engines.vllm.releases import profile_for, spelled
 from moorage.formats.writers.names import labels_for
 from moorage.spec.cluster import Card, Node
 from moorage.spec.config import Config, ModelConfig
@@ -40,7 +40,7 @@ class Job:
 
     @property
     def release(self) -> str:
-        return ".".join(map(str, (*release_of(self.replicas[0]), 0)[:3]))
+        return spelled(profile_for(self.replicas[0].engine_version).release)
 
     @property
     def image(self) -> str:

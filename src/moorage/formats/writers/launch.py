@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from moorage.engines.site import Group, Site
-from moorage.engines.vllm import vllm_command
+from moorage.engines.protocol import Group, Site
+from moorage.engines.vllm.command import vllm_command
 from moorage.formats.writers.job import Job, is_folder, nodes_of
 from moorage.spec.cluster import Gpu
 from moorage.spec.engine_args import flag_name

@@ -37,7 +37,7 @@ def _busy_cards(job: Job, platform: str) -> Iterator[Finding]:
     heaviest: dict[Card, int] = {}
     for rank in (rank for replica in job.plan.replicas for rank in replica.ranks):
         if rank.gpu is not None and (card := job.card(rank)):
-            loads[rank.node, rank.gpu] += rank.budget_bytes + rank.context_bytes
+            loads[rank.node, rank.gpu] += rank.taken_bytes
             heaviest[card] = max(heaviest.get(card, 0), loads[rank.node, rank.gpu])
     for node in job.nodes.values():
         busy = [gpu for gpu in node.gpus if gpu.used_bytes > gpu.card.total_bytes - heaviest.get(gpu.card, 0)]

@@ -5,13 +5,11 @@ from collections.abc import Iterable
 
 from moorage.planning.problem import Problem
 from moorage.planning.room import empty_room
+from moorage.sizing.memory import StageMemory
 from moorage.spec.cluster import Card
+from moorage.spec.units import format_size
 
 MOST_LISTED = 8
-INSTALL_ADVICE = {
-    "vllm": "install vLLM, or set engines.vllm.command to one in another environment",
-    "builtin": 'install the built-in engine: pip install ".[builtin]" in Moorage\'s checkout',
-}
 
 
 def counted(count: int, noun: str) -> str:
@@ -40,3 +38,10 @@ def hardware(problem: Problem) -> str:
 
 def requests_in_words(count: int, length: int) -> str:
     return f"{counted(count, 'request')} of {length:,} tokens"
+
+
+def states_in_words(stage: StageMemory, sequences: int) -> str:
+    if stage.state_bytes:
+        return f"The states of {sequences:,} sequences are {format_size(stage.state_bytes)} of that working memory."
+    size = format_size(stage.cache_bytes_for(0, sequences))
+    return f"To start with {sequences:,} sequences, its recurrent layers need as many blocks of cache, which is {size}."

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import floor
 
+from moorage.engines.registry import engine_on
 from moorage.planning.layouts.layout import Layout, Placement, size_of
 from moorage.planning.layouts.menu import Menu
-from moorage.planning.layouts.pools import engine_on
+from moorage.planning.layouts.pools import exclusion
 from moorage.planning.layouts.wishes import AT_RISK
 from moorage.planning.packing.program import NoPlan
 from moorage.planning.packing.search import Search, Solution
 from moorage.planning.problem import Counts, Survive
 from moorage.planning.room import UNCHECKED, Device, Room
-from moorage.spec.findings import Finding
+from moorage.spec.findings import Finding, errors_in
 
 NEAR_MISSES = 24
 
@@ -133,11 +134,9 @@ def why_not_alone(search: Search, name: str) -> Refusal | None:
     if search.alone(name, AT_RISK):
         return None
     if not menu.pools:
-        usable = [node for node in search.problem.cluster.nodes if node.name in search.room.cards]
-        lacking = sorted(node.name for node in usable if not engine_on(node, menu.model.engine))
-        return NoEngine(models, tuple(lacking)) if lacking else NoCard(models)
+        return _why_no_pool(search, name)
     broken = [
-        menu.errors(pool.profile, settings, card, name) for (pool, card), settings in reversed(menu.settings.items())
+        menu.errors(pool.engine, settings, card, name) for (pool, card), settings in reversed(menu.settings.items())
     ]
     if all(broken):
         return BreaksRules(models, tuple(sorted(broken, key=len)[0]))
@@ -145,6 +144,18 @@ def why_not_alone(search: Search, name: str) -> Refusal | None:
     if outcome is not NoPlan.PROVED:
         return Undecided(models, is_proved=False) if outcome is NoPlan.UNDECIDED else None
     return _nearest_miss(search, name, menu) or _too_many_ranks(name, menu)
+
+
+def _why_no_pool(search: Search, name: str) -> Refusal:
+    problem, models = search.problem, (name,)
+    if pools := search.pools(name):
+        return BreaksRules(models, tuple(errors_in(problem.check(name, pools[0].engine))))
+    usable = [node for node in problem.cluster.nodes if node.name in search.room.cards]
+    engines = [(node, engine_on(node, problem.config.models[name].engine)) for node in usable]
+    if unfit := [finding for node, engine in engines if engine and (finding := exclusion(engine, node))]:
+        return BreaksRules(models, tuple(unfit[:1]))
+    lacking = sorted(node.name for node, engine in engines if not engine)
+    return NoEngine(models, tuple(lacking)) if lacking else NoCard(models)
 
 
 def _nearest_miss(search: Search, name: str, menu: Menu) -> Refusal | None:
@@ -179,7 +190,9 @@ def _cards_hold(placement: Placement, room: Room) -> bool:
 
 def _offered(layout: Layout, free: list[int]) -> list[int]:
     """The budgets at the user's share or, with none, at the largest share that all the cards have room for."""
-    context, sizes = max(stage.context_bytes for stage in layout.stages), [size_of(card) for card in layout.cards]
+    if layout.is_capped:
+        return list(layout.budgets)
+    context, sizes = layout.context + layout.reserve, [size_of(card) for card in layout.cards]
     share = layout.given_share or min(max(room - context, 0) / size for room, size in zip(free, sizes, strict=True))
     return [floor(share * size) for size in sizes]
 
@@ -188,6 +201,6 @@ def _too_many_ranks(name: str, menu: Menu) -> Refusal:
     ranks = (menu.model.tensor_parallel_size or 1) * (menu.model.pipeline_parallel_size or 1)
     counts = []
     for pool in menu.pools:
-        allowed = {card for card in pool.kinds if not menu.errors(pool.profile, menu.settings[pool, card], card)}
+        allowed = {card for card in pool.kinds if not menu.errors(pool.engine, menu.settings[pool, card], card)}
         counts.append(sum(card in allowed for cards in pool.stock.values() for card in cards))
-    return TooManyRanks((name,), ranks, max(counts), all(pool.profile.engine == "builtin" for pool in menu.pools))
+    return TooManyRanks((name,), ranks, max(counts), not any(pool.engine.capabilities.pipelines for pool in menu.pools))

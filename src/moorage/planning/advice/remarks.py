@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from moorage.planning.advice.phrases import INSTALL_ADVICE, counted, listed, requests_in_words
+from moorage.engines.installations import installation_findings
+from moorage.engines.registry import DEFAULT_ENGINE, engine_on, engines_for
+from moorage.planning.advice.phrases import counted, listed, requests_in_words
 from moorage.planning.advice.wording import located
 from moorage.planning.layouts.layout import Layout, Placement
 from moorage.planning.layouts.menu import Menu
-from moorage.planning.layouts.pools import engine_on
-from moorage.planning.layouts.wishes import WISH, service_at
 from moorage.planning.problem import Counts, Problem
 from moorage.planning.room import Device
-from moorage.planning.rules import judge_settings
+from moorage.spec.cluster import Node
 from moorage.spec.config import ModelConfig
 from moorage.spec.engine_args import unmodelled_memory
 from moorage.spec.findings import Code, Finding, Fix, Location, Severity
@@ -25,9 +25,12 @@ def remarks_on(
     own: dict[str, list[Layout]] = {name: [] for name in sorted(menus)}
     for placement in placements:
         own[placement.model].append(placement.layout)
-    findings = [*_on_engines(problem, placements)]
+    findings = [*dict.fromkeys(_on_engines(problem, placements))]
     for name, layouts in own.items():
-        about_model = [*_on_rules(name, layouts), *_on_memory(name, problem.config.models[name], menus[name], layouts)]
+        about_model = [
+            *_on_rules(problem, name, layouts),
+            *_on_memory(name, problem.config.models[name], menus[name], layouts),
+        ]
         ceiling = problem.config.models[name].replicas.ceiling
         if name in short_of_max and counts[name] == problem.counts[name]:
             message = f"{name} has room for {counted(short_of_max[name], 'replica')}, short of its max of {ceiling}"
@@ -40,11 +43,14 @@ def _remark(code: Code, severity: Severity, message: str, key: str = "model", *a
     return Finding(code, severity, message, location=Location(path=key), fixes=tuple(map(Fix, advice)))
 
 
-def _on_rules(name: str, layouts: Sequence[Layout]) -> list[Finding]:
-    runs = dict.fromkeys(
-        (each.shape, each.profile, each.settings, card) for each in layouts for card in dict.fromkeys(each.cards)
-    )
-    return list({finding.message: finding for run in runs for finding in judge_settings(name, *run)}.values())
+def _on_rules(problem: Problem, name: str, layouts: Sequence[Layout]) -> list[Finding]:
+    engines = dict.fromkeys(each.engine for each in layouts)
+    runs = dict.fromkeys((each.engine, each.settings, card) for each in layouts for card in dict.fromkeys(each.cards))
+    findings = [
+        *(each for engine in engines for each in problem.check(name, engine)),
+        *(each for engine, settings, card in runs for each in engine.check(name, problem.shapes[name], settings, card)),
+    ]
+    return list({finding.message: finding for finding in findings}.values())
 
 
 def _on_memory(name: str, model: ModelConfig, menu: Menu, layouts: Sequence[Layout]) -> Iterator[Finding]:
@@ -54,8 +60,7 @@ def _on_memory(name: str, model: ModelConfig, menu: Menu, layouts: Sequence[Layo
         yield _remark(Code.MEMORY_NOT_MODELLED, Severity.WARNING, message, "engine_args", advice)
     if risky := next((layout for layout in layouts if not layout.service.with_margin), None):
         yield _at_risk(name, risky)
-    wish = service_at(WISH, model, menu.shape)
-    if menu.service != wish and (losses := _given_up(menu, layouts[0], menu.resized(layouts[0], wish))):
+    if menu.service != menu.wish and (losses := _given_up(menu, layouts[0], menu.resized(layouts[0], menu.wish))):
         yield _remark(Code.SETTLED_FOR_LESS, Severity.NOTE, f"to fit, {name} runs with {listed(losses)}")
 
 
@@ -91,7 +96,7 @@ def _given_up(menu: Menu, layout: Layout, wished: Layout) -> list[str]:
         ] * is_short
     if got.max_num_seqs < wish.max_num_seqs or got.max_num_batched_tokens < wish.max_num_batched_tokens:
         losses.append(f"smaller batches ({got.max_num_seqs} requests, {got.max_num_batched_tokens:,} tokens)")
-    if got.enforce_eager and not wish.enforce_eager and layout.share and layout.profile.engine == "vllm":
+    if got.enforce_eager and not wish.enforce_eager and layout.share and layout.engine.capabilities.gpu_kernels:
         losses.append("no CUDA graphs")
     return losses
 
@@ -100,25 +105,40 @@ def _on_engines(problem: Problem, placements: Sequence[Placement]) -> Iterator[F
     # Only a card that was detected has a UUID, so a rehearsal is not warned.
     real = {Device(node.name, gpu.index) for node in problem.cluster.nodes for gpu in node.gpus if gpu.uuid}
     by_default = [each for each in placements if problem.config.models[each.model].engine == "auto"]
-    slow = [each for each in by_default if each.layout.profile.engine == "builtin" and each.devices[0] in real]
+    slow = [each for each in by_default if not each.layout.engine.capabilities.gpu_kernels and each.devices[0] in real]
     if slow:
         nodes, names = sorted({each.devices[0].node for each in slow}), sorted({each.model for each in slow})
-        message = f"vLLM is not installed on {listed(nodes)}, so the slower built-in engine runs {listed(names)}"
-        fixes = Fix(INSTALL_ADVICE["vllm"]), Fix("set engine: builtin, if that is what you want")
+        engine, lack = slow[0].layout.engine, f"{DEFAULT_ENGINE.title} is not installed on {listed(nodes)}"
+        message = f"{lack}, so the slower built-in engine runs {listed(names)}"
+        fixes = Fix(DEFAULT_ENGINE.install_advice), Fix(f"set engine: {engine.name}, if that is what you want")
         yield Finding(Code.BUILTIN_ENGINE_ON_GPU, Severity.WARNING, message, fixes=fixes)
-    usable = [node for node in problem.cluster.nodes if node.gpus or not problem.cluster.has_gpus]
-    usable = [
-        node for node in usable if not (node.name in problem.config.nodes and problem.config.nodes[node.name].drain)
-    ]
+    usable = _usable_nodes(problem)
     for wanted in sorted({problem.config.models[each.model].engine for each in placements}):
         if lacking := sorted(node.name for node in usable if not engine_on(node, wanted)):
             which = "" if wanted == "auto" else f" by models with engine: {wanted}"
             message = f"{listed(lacking)} cannot be used{which}, for want of an engine"
             fixes = (
-                Fix(INSTALL_ADVICE["vllm" if wanted == "auto" else wanted]),
+                Fix(engines_for(wanted)[0].install_advice),
                 Fix("set drain: true for it under nodes"),
             )
             yield Finding(Code.ENGINE_MISSING, Severity.WARNING, message, fixes=fixes)
+        for node in usable:
+            if (found := engine_on(node, wanted)) and (unfit := found.check_node(node)):
+                yield replace(unfit, severity=Severity.WARNING)
+
+
+def on_installations(problem: Problem) -> list[Finding]:
+    engines = (engine for model in problem.config.placed_models.values() for engine in engines_for(model.engine))
+    return installation_findings(dict.fromkeys(engines), _usable_nodes(problem))
+
+
+def _usable_nodes(problem: Problem) -> list[Node]:
+    drained = {name for name, rules in problem.config.nodes.items() if rules.drain}
+    return [
+        node
+        for node in problem.cluster.nodes
+        if (node.gpus or not problem.cluster.has_gpus) and node.name not in drained
+    ]
 
 
 def unknown_nodes(problem: Problem) -> Iterator[Finding]:
@@ -129,8 +149,12 @@ def unknown_nodes(problem: Problem) -> Iterator[Finding]:
             advice = nearest(name, list(nodes)) or [f"the nodes are {listed(sorted(nodes))}" if nodes else "remove it"]
             message, location = f"there is no node named {name}", config.locate("nodes", name)
             yield Finding(Code.UNKNOWN_NODE, Severity.WARNING, message, None, location, tuple(map(Fix, advice)))
-        elif absent := sorted(set(config.nodes[name].exclude_gpus) - {gpu.index for gpu in nodes[name].gpus}):
+        elif absent := sorted(set(config.nodes[name].exclude_gpus) - _gpu_indexes(nodes[name])):
             message = f"{name} has no card {listed(map(str, absent))} to exclude; cards are numbered from 0"
             yield Finding(
                 Code.UNKNOWN_NODE, Severity.WARNING, message, None, config.locate("nodes", name, "exclude_gpus")
             )
+
+
+def _gpu_indexes(node: Node) -> set[int]:
+    return {gpu.index for gpu in node.gpus} | {gpu.index for gpu in node.unusable_gpus}

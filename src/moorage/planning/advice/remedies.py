@@ -75,13 +75,13 @@ def _ladders(doses: Doses, refusal: Refusal, problem: Problem) -> list[Ladder]:
     }
     edits = {name: own for name, own in edits.items() if own}
     named = len(refusal.models) > 1
-    ladders = [[_remedy({name: edit}, named) for edit in edits[name]] for name in list(edits)[:MOST_TRIED_SINGLY]]
+    ladders = [[remedy_of({name: edit}, named) for edit in edits[name]] for name in list(edits)[:MOST_TRIED_SINGLY]]
     if len(edits) > 1:
         longest = max(map(len, edits.values()))
         together = (
             {name: edits[name][min(dose, len(edits[name]) - 1)] for name in sorted(edits)} for dose in range(longest)
         )
-        ladders.append([_remedy(each, named) for each in together])
+        ladders.append([remedy_of(each, named) for each in together])
     return list(ladders)
 
 
@@ -89,7 +89,7 @@ def _least_important_first(refusal: Refusal, problem: Problem) -> list[str]:
     return sorted(refusal.models, key=lambda name: (problem.config.models[name].priority, name))
 
 
-def _remedy(edits: Mapping[str, Edit], named: bool) -> Remedy:
+def remedy_of(edits: Mapping[str, Edit], named: bool) -> Remedy:
     alike: dict[str, list[str]] = {}
     for name, edit in edits.items():
         removed = [key for key, value in edit.items() if value is None]

@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from moorage.planning.advice.phrases import INSTALL_ADVICE, counted, listed
+from moorage.engines.registry import DEFAULT_ENGINE
+from moorage.planning.advice.phrases import counted, listed
 from moorage.planning.advice.refusals import Refusal
 from moorage.planning.advice.remedies import Ladder, Remedy
 from moorage.planning.layouts.layout import card_order, size_of
 from moorage.planning.problem import Problem
 from moorage.planning.room import in_name_order
-from moorage.sizing.profiles import NEWEST_VLLM
 from moorage.sizing.settings import has_bfloat16
 from moorage.spec.catalogue import known_cards, matches
 from moorage.spec.cluster import Card, Cluster, Gpu, Node
+from moorage.spec.installation import Installation
 from moorage.spec.units import GIB, format_size
 
 CARDS_IN_A_NODE = 8
@@ -26,10 +27,11 @@ def upgrades(refusal: Refusal, problem: Problem) -> Iterator[list[Ladder]]:
     each_node = partial(_changed, problem.cluster)
     if not nodes:
         return
-    if any("vllm" not in (node.engines or {}) for node in nodes):
-        version = max((node.engines or {}).get("vllm", "") for node in nodes) or NEWEST_VLLM
-        installed = each_node(lambda node: replace(node, engines={"vllm": version, **(node.engines or {})}))
-        yield [[Remedy(INSTALL_ADVICE["vllm"], hardware=installed)]]
+    installations = [(node.installations or {}).get(DEFAULT_ENGINE.name) for node in nodes]
+    if not all(installations):
+        added = {DEFAULT_ENGINE.name: next(filter(None, installations), Installation(DEFAULT_ENGINE.at(None).version))}
+        installed = each_node(lambda node: replace(node, installations={**added, **(node.installations or {})}))
+        yield [[Remedy(DEFAULT_ENGINE.install_advice, hardware=installed)]]
     if busy := sum(gpu.used_bytes for node in nodes for gpu in node.gpus):
         freed = each_node(lambda node: replace(node, gpus=tuple(replace(gpu, used_bytes=0) for gpu in node.gpus)))
         yield [[Remedy(f"free the {format_size(busy)} that other processes hold on the cards", hardware=freed)]]
@@ -43,6 +45,7 @@ def upgrades(refusal: Refusal, problem: Problem) -> Iterator[list[Ladder]]:
     cards = [gpu.card for gpu in largest.gpus if accepted(gpu.card)] or [
         card for card in known_cards() if wanted and accepted(card)
     ]
+    cards = [card for card in cards if not card.unified_memory]  # Such a GPU is part of its machine.
     more_cards = [_more_cards(largest, max(cards, key=card_order), problem.cluster)] if cards else []
     yield [*more_cards, *([_more_nodes(largest, problem.cluster)] if hosts else [])]
     if problem.cluster.has_gpus:
@@ -106,7 +109,9 @@ def _other_cards(cluster: Cluster, count: int) -> Ladder:
         ::-1
     ]
     # Below bfloat16, a larger card could be a worse one.
-    by_size = {round(card.total_bytes / GIB): card for card in best_last if has_bfloat16(card)}
+    by_size = {
+        round(card.total_bytes / GIB): card for card in best_last if has_bfloat16(card) and not card.unified_memory
+    }
     others = [
         card for _, card in sorted(by_size.items()) if card.total_bytes >= min(map(size_of, own)) and {card} != own
     ]

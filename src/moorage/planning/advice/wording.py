@@ -4,18 +4,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import singledispatch
 
+from moorage.engines.installations import installation_findings
+from moorage.engines.registry import engines_for
+from moorage.engines.rules import ON_A_GUESS
 from moorage.planning.advice import refusals
-from moorage.planning.advice.phrases import INSTALL_ADVICE, cards_in_words, counted, hardware, listed, requests_in_words
+from moorage.planning.advice.phrases import cards_in_words, counted, hardware, listed, requests_in_words
 from moorage.planning.layouts.layout import Layout, size_of
 from moorage.planning.problem import Problem
 from moorage.planning.room import empty_room
-from moorage.spec.findings import Code, Finding, error
+from moorage.spec.findings import Code, Finding, Severity, error
 from moorage.spec.units import format_size
 
 
 def located(problem: Problem, name: str, finding: Finding) -> Finding:
     """A rule names the key at fault; this finds its line."""
-    keys = [finding.location.path] if finding.location.path else []
+    keys = finding.location.path.split(".", 1) if finding.location.path else []
     return replace(finding, model=name, location=problem.config.locate("models", name, *keys))
 
 
@@ -33,12 +36,25 @@ def word(refusal: refusals.Refusal, problem: Problem) -> list[Finding]:
 @word.register
 def _no_engine(refusal: refusals.NoEngine, problem: Problem) -> list[Finding]:
     name = refusal.models[0]
-    wanted = problem.config.models[name].engine
-    engine = {"vllm": "vLLM is not", "builtin": "the built-in engine is not", "auto": "no engine is"}[wanted]
-    message = f"{name} cannot run: {engine} installed on {listed(refusal.nodes)}"
-    best_first = ("vllm", "builtin") if problem.cluster.has_gpus else ("builtin", "vllm")
-    advice = [INSTALL_ADVICE[each] for each in best_first if wanted in ("auto", each)]
-    location = _about(problem, name, Code.ENGINE_MISSING, message, "engine").location
+    engines = engines_for(problem.config.models[name].engine)
+    nodes = [node for node in problem.cluster.nodes if node.name in refusal.nodes]
+    location = _about(problem, name, Code.ENGINE_MISSING, "", "engine").location
+    if broken := [each for each in installation_findings(engines, nodes) if each.code is Code.ENGINE_MISSING]:
+        return [
+            replace(
+                each,
+                severity=Severity.ERROR,
+                message=f"{name} cannot run: {each.message}",
+                model=name,
+                location=location,
+            )
+            for each in broken
+        ]
+    lack = "no engine is" if len(engines) > 1 else f"{engines[0].title} is not"
+    message = f"{name} cannot run: {lack} installed on {listed(refusal.nodes)}"
+    # Where there is no GPU, an engine made for them is the less likely choice.
+    engines.sort(key=lambda engine: engine.at(None).capabilities.gpu_kernels != problem.cluster.has_gpus)
+    advice = [engine.install_advice for engine in engines]
     return [error(Code.ENGINE_MISSING, message, *advice, model=name, location=location)]
 
 
@@ -92,15 +108,22 @@ def _too_large(refusal: refusals.TooLarge, problem: Problem) -> list[Finding]:
         f"{format_size(stage.overhead_bytes)} of working memory, out of {format_size(refusal.offered)}.{taken} "
         f"That {f'leaves {format_size(left)}' if left >= 0 else f'is {format_size(-left)} too much'}"
     )
-    if cache := stage.cache_bytes_for(layout.service.requests):
+    cache = stage.cache_bytes_for(layout.service.requests, layout.service.sequences)
+    for_states = cache > stage.cache_bytes_for(layout.service.requests)
+    if cache:
         requests = requests_in_words(layout.service.requests, layout.service.length)
+        requests = f"the states of {layout.service.sequences:,} sequences" if for_states else requests
         message += f", and the cache for {requests} needs {format_size(cache)}{'' if left >= 0 else ' more'}"
-    if layout.profile.engine == "builtin" and sum(len(node.gpus) for node in problem.cluster.nodes) > len(layout.cards):
+    has_more_gpus = sum(len(node.gpus) for node in problem.cluster.nodes) > len(layout.cards)
+    if has_more_gpus and not layout.engine.capabilities.pipelines:
         message += ". Only vLLM splits a model into stages or across nodes"
+    message += f".\n{ON_A_GUESS}" if layout.shape.guessed else "."
     sizes = ("gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size")
     if stage.weights_bytes > refusal.offered or not cache:
-        return [_about(problem, name, Code.WEIGHTS_DO_NOT_FIT, f"{message}.", *sizes)]
-    return [_about(problem, name, Code.KV_CACHE_TOO_SMALL, f"{message}.", "concurrency", "max_model_len", *sizes)]
+        return [_about(problem, name, Code.WEIGHTS_DO_NOT_FIT, message, *sizes)]
+    if for_states or stage.state_bytes > cache - left:
+        return [_about(problem, name, Code.STATE_SLOTS_TOO_FEW, message, "max_num_seqs")]
+    return [_about(problem, name, Code.KV_CACHE_TOO_SMALL, message, "concurrency", "max_model_len", *sizes)]
 
 
 def _split(layout: Layout) -> str:

@@ -5,18 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
+from moorage.engines.protocol import Engine
 from moorage.planning.layouts.wishes import Service
 from moorage.planning.room import Device
-from moorage.sizing.memory import StageMemory, footprint, host_bytes
-from moorage.sizing.profiles import Profile
+from moorage.sizing.memory import StageMemory
 from moorage.sizing.settings import Settings
 from moorage.sizing.shape import ModelShape
 from moorage.spec.cluster import Card
+from moorage.spec.units import MIB
 
 SHARE_STEPS = 1000
 """A share that we choose is a whole number of thousandths."""
 
 MOST_MOVES = 6
+IDLE_USE_BYTES = 256 * MIB
+"""What others may hold on a GPU that a replica takes whole. No engine fits in it."""
 
 Part = tuple[Card | None, ...]
 """The cards of a replica's ranks on one node. None is a rank in RAM."""
@@ -25,13 +28,15 @@ Part = tuple[Card | None, ...]
 @dataclass(frozen=True, eq=False)
 class Layout:
     shape: ModelShape
-    profile: Profile
+    engine: Engine
     settings: Settings
     service: Service
     parts: tuple[Part, ...]
     nodes: tuple[str, ...]
     """Those that have its engine."""
     given_share: float | None = None
+    keeps_reserve: bool = False
+    """Room is kept for an extensible cache, where the engine has one."""
 
     @cached_property
     def cards(self) -> Part:
@@ -46,12 +51,12 @@ class Layout:
 
     @cached_property
     def stages(self) -> tuple[StageMemory, ...]:
-        return footprint(self.shape, self.profile, self.settings, self.stage_cards)
+        return self.engine.estimate(self.shape, self.settings, self.stage_cards)
 
     @cached_property
     def caches(self) -> tuple[int, ...]:
         """The least cache for a rank of each stage. In RAM, the engine is told one size for all ranks."""
-        sizes = tuple(stage.cache_bytes_for(self.service.requests) for stage in self.stages)
+        sizes = tuple(stage.cache_bytes_for(self.service.requests, self.service.sequences) for stage in self.stages)
         return sizes if self.cards[0] else (max(sizes),) * len(sizes)
 
     @cached_property
@@ -79,25 +84,49 @@ class Layout:
         """One for each rank."""
         if self.share is None:
             return tuple(need for need in self.needs for _ in range(self.settings.tensor_parallel_size))
+        if self.is_capped:
+            outside = self.context + self.reserve + IDLE_USE_BYTES
+            return tuple(min(ceil(self.share * size_of(card)), size_of(card) - outside) for card in self.cards)
         return tuple(ceil(self.share * size_of(card)) for card in self.cards)
+
+    @cached_property
+    def context(self) -> int:
+        return max(stage.context_bytes for stage in self.stages)
+
+    @cached_property
+    def is_capped(self) -> bool:
+        """The user's share is more than a GPU can give, and the engine takes what there is."""
+        if not (self.given_share and self.cards[0] and self.stages[0].reserve_bytes):
+            return False
+        return any(ceil(self.given_share * size_of(card)) + self.context > size_of(card) for card in self.cards)
+
+    @cached_property
+    def reserve(self) -> int:
+        """What is kept free on each of its GPUs. Without it, the engine is told to size its cache by its share."""
+        is_kept = self.keeps_reserve or self.is_capped or self.settings.extensible_cache
+        return max(stage.reserve_bytes for stage in self.stages) if is_kept else 0
 
     @cached_property
     def is_within_budget(self) -> bool:
         """False only when a given share is too small."""
-        return self.share is None or max(self.fractions) <= self.share
+        width = self.settings.tensor_parallel_size
+        return all(self.needs[rank // width] <= budget for rank, budget in enumerate(self.budgets))
 
     @cached_property
     def card_takes(self) -> Mapping[Card, int]:
-        """What a rank takes from each kind of card: its budget, and its CUDA context beside it."""
-        context = max(stage.context_bytes for stage in self.stages)
-        return {card: budget + context for card, budget in zip(self.cards, self.budgets, strict=True) if card}
+        """What a rank takes from each kind of GPU. Where only one process may run, that is always over half."""
+        return {
+            card: max(budget + self.context + self.reserve, card.exclusive * (card.total_bytes // 2 + 1))
+            for card, budget in zip(self.cards, self.budgets, strict=True)
+            if card
+        }
 
     @cached_property
     def ram_take(self) -> int:
         """What it takes from the RAM of each of its nodes."""
         ranks = len(self.parts[0])
         if self.share is not None:
-            return ranks * host_bytes(self.profile, self.settings)
+            return ranks * self.engine.capabilities.host_bytes(self.settings.ranks)
         return max(sum(self.budgets[at : at + ranks]) for at in range(0, len(self.cards), ranks))
 
     @cached_property

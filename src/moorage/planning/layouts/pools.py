@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from moorage.engines.protocol import Engine
+from moorage.engines.registry import ENGINES, engine_on
 from moorage.planning.layouts.layout import Part, card_order
 from moorage.planning.room import Room
-from moorage.sizing.profiles import Engine, Profile, profile_for
 from moorage.spec.catalogue import matches
 from moorage.spec.cluster import Card, Cluster, Node
 from moorage.spec.config import MAX_RANKS
-
-_BY_PREFERENCE: tuple[Engine, ...] = ("vllm", "builtin")
+from moorage.spec.findings import Finding, Severity
+from moorage.spec.installation import release_of
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    profile: Profile
+    engine: Engine
     stock: Mapping[str, Part]
     """Each node's cards, smallest first. RAM has room for any number of ranks."""
 
@@ -38,24 +39,25 @@ class Pool:
         return max(map(len, self.alike_nodes))
 
 
-def engine_on(node: Node, wanted: str) -> tuple[Engine, str] | None:
-    installed = node.engines or {}
-    return next(
-        ((name, installed[name]) for name in _BY_PREFERENCE if name in installed and wanted in ("auto", name)), None
-    )
-
-
 def pools_for(engine: str, gpu: tuple[str, ...], cluster: Cluster, room: Room) -> tuple[Pool, ...]:
-    """One for each release of each engine, vLLM first."""
+    """One for each release of each engine, the preferred engine first."""
     kinds = {card for cards in room.cards.values() for card in cards}
     accepted = {card for card in kinds if not gpu or any(matches(card, wanted) for wanted in gpu)}
-    engines = {node.name: engine_on(node, engine) for node in cluster.nodes}
-    stocks: dict[tuple[Engine, str], dict[str, Part]] = {}
+    nodes = {node.name: node for node in cluster.nodes}
+    engines: dict[tuple[str, str], Engine] = {}
+    stocks: dict[Engine, dict[str, Part]] = {}
     for node, cards in room.cards.items():
         stock: Part = tuple(card for card in sorted(cards.keys() & accepted, key=card_order) for _ in cards[card])
         if not cluster.has_gpus and not gpu:
             stock = (None,) * MAX_RANKS
-        if stock and (release := engines[node]):
-            stocks.setdefault(release, {})[node] = stock
-    releases = sorted(stocks, key=lambda release: _BY_PREFERENCE.index(release[0]))
-    return tuple(Pool(profile_for(*release), stocks[release]) for release in releases)
+        found = engine_on(nodes[node], engine)
+        if stock and found and not exclusion(found, nodes[node]):
+            alike = engines.setdefault((found.name, release_of(found.version)), found)
+            stocks.setdefault(alike, {})[node] = stock
+    return tuple(Pool(each, stocks[each]) for name in ENGINES for each in stocks if each.name == name)
+
+
+def exclusion(engine: Engine, node: Node) -> Finding | None:
+    """Why the engine cannot use the node. A mere doubt about it excludes nothing."""
+    finding = engine.check_node(node)
+    return finding if finding and finding.severity is Severity.ERROR else None

@@ -37,7 +37,7 @@ def splits(
     for loose, pool in product((False, True) if may_be_loose else (False,), pools):
         in_ram = pool.kinds == [None]
         widest = tensor or (1 if in_ram else MAX_RANKS if loose else pool.most_on_a_node)
-        most_nodes = 1 if pool.profile.engine == "builtin" else max(depths) * (widest if loose else 1)
+        most_nodes = max(depths) * (widest if loose else 1) if pool.engine.capabilities.pipelines else 1
         for nodes in range(1, min(len(pool.nodes), most_nodes) + 1):
             for stages, width in product(depths, range(tensor or 1, widest + 1)):
                 per_node, uneven = divmod(stages * width, nodes)

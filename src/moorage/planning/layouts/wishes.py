@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from moorage.sizing.profiles import Profile
-from moorage.sizing.settings import Settings, settings_for
+from moorage.engines.protocol import Engine
+from moorage.sizing.settings import Settings
 from moorage.sizing.shape import ModelShape
 from moorage.spec.cluster import Card
 from moorage.spec.config import ModelConfig
@@ -20,6 +20,8 @@ class Service:
     most_batched_tokens: int | None = None
     eager: bool = False
     with_margin: bool = True
+    sequences: int = 0
+    """The `max_num_seqs` that the user wrote. One that we chose is lowered to what the cache allows."""
 
 
 STEPS = (
@@ -35,26 +37,34 @@ STEPS = (
 WISH, FLOOR, AT_RISK = 0, len(STEPS) - 2, len(STEPS) - 1
 
 
-def service_at(step: int, model: ModelConfig, shape: ModelShape) -> Service:
+def service_at(step: int, model: ModelConfig, longest: int) -> Service:
     """One of the steps, with what the user wrote in place of what we would choose."""
     service = STEPS[step]
-    length = model.max_model_len or min(service.length, shape.max_length)
+    length = model.max_model_len or min(service.length, longest)
     # A longer length is a longer request now and then, and not a wish for a cache many times larger.
     requests = max(service.requests * service.length // max(length, service.length), 1)
-    return replace(service, length=length, requests=model.concurrency or min(requests, model.max_num_seqs or requests))
+    requests = model.concurrency or min(requests, model.max_num_seqs or requests)
+    return replace(service, length=length, requests=requests, sequences=model.max_num_seqs or 0)
 
 
-def settings_at(
-    service: Service, model: ModelConfig, shape: ModelShape, profile: Profile, card: Card | None
-) -> Settings:
-    usual = settings_for(model.model_copy(update={"max_model_len": service.length}), shape, profile, card)
+def longest_length(model: ModelConfig, shape: ModelShape, engine: Engine) -> int:
+    """The greatest `max_model_len` that the model, the engine and the user's own step allow."""
+    longest, step = engine.capabilities.longest_request(shape), model.max_num_batched_tokens
+    if step and engine.capabilities.refuses_short_steps and not engine.settings(model, shape, None).chunked_prefill:
+        return min(longest, step)
+    return longest
+
+
+def settings_at(service: Service, model: ModelConfig, shape: ModelShape, engine: Engine, card: Card | None) -> Settings:
+    usual = engine.settings(model.model_copy(update={"max_model_len": service.length}), shape, card)
     seqs = min(usual.max_num_seqs, service.most_seqs or usual.max_num_seqs)
     seqs = model.max_num_seqs or min(max(seqs, service.requests), model.max_num_batched_tokens or 2**31)
     batched = min(usual.max_num_batched_tokens, service.most_batched_tokens or usual.max_num_batched_tokens)
-    whole_prompt = 0 if usual.chunked_prefill or profile.engine == "builtin" else service.length
+    least = usual.least_step_tokens if engine.capabilities.refuses_short_steps else 0
     return replace(
         usual,
+        kv_cache_dtype=usual.kv_cache_dtype or usual.needed_cache_dtype,
         max_num_seqs=seqs,
-        max_num_batched_tokens=model.max_num_batched_tokens or max(batched, seqs, whole_prompt),
+        max_num_batched_tokens=model.max_num_batched_tokens or max(batched, seqs, least),
         enforce_eager=(usual.enforce_eager or service.eager) if model.enforce_eager is None else model.enforce_eager,
     )

@@ -4,14 +4,14 @@ from moorage.planning.layouts.layout import Layout
 from moorage.planning.layouts.menu import Menu
 from moorage.planning.layouts.pools import Pool, pools_for
 from moorage.planning.layouts.splits import is_tight
-from moorage.planning.layouts.wishes import FLOOR, service_at
+from moorage.planning.layouts.wishes import FLOOR
 from moorage.planning.packing.bounds import outweighs
 from moorage.planning.packing.heuristic import TASTES, Effort, Need, Packer
 from moorage.planning.problem import Problem
 from moorage.planning.room import Room, empty_room
 from moorage.sizing.shape import ModelShape
-
-_NOT_SIZING = {"replicas", "priority", "aliases", "env", "timeouts", "defaults", "chat_template", "engine_args"}
+from moorage.spec.config import SIZING_KEYS
+from moorage.spec.findings import errors_in
 
 STEPS_TO_SIZE_A_STAGE = 10
 
@@ -22,10 +22,11 @@ class Survey:
         self.effort = Effort() if effort is None else effort
         self.room: Room = empty_room(problem.config, problem.cluster)
         self._pools: dict[tuple[str, tuple[str, ...]], tuple[Pool, ...]] = {}
-        self._menus: dict[tuple[ModelShape, str, int, bool], Menu] = {}
+        self._menus: dict[tuple[ModelShape, str, tuple[Pool, ...], int, bool], Menu] = {}
+        self._accepted: dict[str, tuple[Pool, ...]] = {}
         self._is_loose: dict[tuple[Menu, int], bool] = {}
         self._sizings = {
-            name: model.model_dump_json(exclude=_NOT_SIZING) for name, model in self.config.placed_models.items()
+            name: model.model_dump_json(include=SIZING_KEYS) for name, model in self.config.placed_models.items()
         }
         self._packers = {name: Packer(taste, self.effort) for name, taste in TASTES.items()}
         self._alone: dict[Menu, Layout | None] = {}
@@ -39,11 +40,23 @@ class Survey:
         # Tensor parallelism leaves a node's equal cards for the user's own sizes, and never for a wish of ours.
         has_sizes = bool(model.tensor_parallel_size or model.pipeline_parallel_size)
         may_be_loose = has_sizes and (step >= FLOOR or self._must_be_loose(name))
-        if (key := (shape, self._sizings[name], step, may_be_loose)) not in self._menus:
-            if (wants := (model.engine, model.gpu)) not in self._pools:
-                self._pools[wants] = pools_for(*wants, self.problem.cluster, self.room)
-            self._menus[key] = Menu(model, shape, self._pools[wants], service_at(step, model, shape), may_be_loose)
+        pools = self._accepting(name)
+        if (key := (shape, self._sizings[name], pools, step, may_be_loose)) not in self._menus:
+            self._menus[key] = Menu(model, shape, pools, step, may_be_loose)
         return self._menus[key]
+
+    def pools(self, name: str) -> tuple[Pool, ...]:
+        """Those with the model's engine and GPUs, whether or not that engine accepts the model."""
+        model = self.config.models[name]
+        if (wants := (model.engine, model.gpu)) not in self._pools:
+            self._pools[wants] = pools_for(*wants, self.problem.cluster, self.room)
+        return self._pools[wants]
+
+    def _accepting(self, name: str) -> tuple[Pool, ...]:
+        if name not in self._accepted:
+            pools = self.pools(name)
+            self._accepted[name] = tuple(each for each in pools if not errors_in(self.problem.check(name, each.engine)))
+        return self._accepted[name]
 
     def _must_be_loose(self, name: str) -> bool:
         need = Need(name, self.menu(name, FLOOR), max(self.problem.counts[name], 1))

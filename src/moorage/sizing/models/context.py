@@ -16,6 +16,7 @@ _LENGTH_KEYS = (
     "max_seq_length",
     "seq_len",
 )
+_MULTIMODAL_POSITIONS = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen3_vl", "qwen3_omni", "qwen3_5", "qwen4")
 _ALREADY_SCALED = {"su", "longrope", "llama3", "yarn", "deepseek_yarn"}
 
 
@@ -35,22 +36,23 @@ def read_context(config: Fields, model_type: str) -> Context:
         filter(None, lengths), default=ASSUMED_LENGTH
     )
     rope = config.section("rope_scaling", "rope_parameters")
-    if rope.section("full_attention").data:
-        rope = rope.section("full_attention")
+    if (longest := rope.section("full_attention", "compress")).data:
+        rope = longest
     kind, factor = rope.text("rope_type", "type"), rope.number("factor", default=1)
     original = rope.optional_count("original_max_position_embeddings", most=MAX_TOKENS)
     stretched = own if kind in _ALREADY_SCALED else _bounded(own * factor)
     yarn = _bounded((original or own) * factor) if kind == "yarn" else None
     unscaled = config.optional_count("original_max_position_embeddings") if kind in ("su", "longrope") else 0
     # Models with multimodal positions keep four times the table, for video.
-    multimodal = model_type.startswith(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"))
+    multimodal = model_type.startswith(_MULTIMODAL_POSITIONS)
     fraction = config.number("partial_rotary_factor", "rotary_pct", default=1)
     return Context(
         length=own if "gemma3" in model_type else stretched,
         yarn_length=yarn,
         unscaled_length=unscaled or None,
         rotary_positions=(yarn or stretched) * (4 if multimodal else 1),
-        rotary_fraction=min(rope.number("partial_rotary_factor", default=fraction), 1),
+        # Proportional rotation leaves part of a head still, but its table spans all of it.
+        rotary_fraction=1 if kind == "proportional" else min(rope.number("partial_rotary_factor", default=fraction), 1),
     )
 
 

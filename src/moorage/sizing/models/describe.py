@@ -5,63 +5,87 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from moorage.sizing.models import residuals
 from moorage.sizing.models.context import read_context
-from moorage.sizing.models.families import FAMILIES, LLAMA, Family
-from moorage.sizing.models.fields import Fields
+from moorage.sizing.models.families import FAMILIES, Family
+from moorage.sizing.models.fields import FieldError, Fields
+from moorage.sizing.models.guess import guess_family
 from moorage.sizing.models.layers import read_layers
 from moorage.sizing.models.mixers import read_sizes
-from moorage.sizing.models.schemes import read_scheme
-from moorage.sizing.models.towers import knows_tower, read_tower
+from moorage.sizing.models.schemes import Scheme, read_scheme
+from moorage.sizing.models.tasks import NO_SENTENCES, Sentences, attends_both_ways, pools_whole_prompt, read_task
+from moorage.sizing.models.towers import knows_tower, read_tower, whole_item_tokens
 from moorage.sizing.shape import Layer, ModelShape, Split, Tensor
-from moorage.spec.config import Dtype, Runner
+from moorage.spec.config import Dtype
 
-_GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel", "ChatGLMModel")
-_POOLING = ("Model", "Classification", "Embedding", "ForMaskedLM", "ForRanking", "ForRetrieval")
 # These reserve the first two positions for padding.
 _OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet"}
 
 
-def describe(data: Mapping[str, Any], *, pooled: bool = False, sentence_length: int | None = None) -> ModelShape:
-    """`pooled` and `sentence_length` come from sentence-transformers' own files. Raises `FieldError`."""
+def describe(data: Mapping[str, Any], sentences: Sentences = NO_SENTENCES) -> ModelShape:
+    """Raises `FieldError`."""
     outer = Fields(data)
-    text, model_type, family = _language_model(outer)
+    # vLLM loads the part of an Omni model that writes text, and not the one that speaks.
+    model = thinker if (thinker := outer.section("thinker_config")).data else outer
+    nested = model.section("text_config", "llm_config", "language_config")
+    text = nested if nested.data else model
+    model_type = text.text("model_type") or outer.text("model_type")
+    if family := FAMILIES.get(model_type):
+        defaults = {**family.defaults, **(family.nested_defaults if nested.data else {})}
+        return _shape(outer, model, replace(text, defaults=defaults), family, sentences)
+    try:
+        return _shape(outer, model, *guess_family(text), sentences)
+    except FieldError as fault:
+        raise fault.in_unknown_family(model_type) from None
+
+
+def _shape(outer: Fields, model: Fields, text: Fields, family: Family, sentences: Sentences) -> ModelShape:
+    outer_type = outer.text("model_type")
+    model_type, encoder = text.text("model_type") or outer_type, not family.causal
+    family = replace(family, causal=family.causal and not attends_both_ways(outer, text))
     sizes, context = read_sizes(text), read_context(text, model_type)
     vocabulary = text.count("vocab_size", "padded_vocab_size")
-    tower = read_tower(outer, sizes.hidden)
-    scheme = read_scheme((outer if data.get("quantization_config") else text).section("quantization_config"))
-    layers = read_layers(text, family, sizes)
-    if scheme:
-        layers = [
-            replace(layer, tensors=tuple(scheme.apply(tensor, index) for tensor in layer.tensors))
-            for index, layer in enumerate(layers)
-        ]
+    quantization = (outer if outer.data.get("quantization_config") else text).section("quantization_config")
+    scheme = read_scheme(quantization, text.text("expert_dtype"))
+    layers = read_layers(text, family)
     embedding = Tensor("embed_tokens", vocabulary, sizes.hidden, Split.VOCABULARY)
     positions = Tensor("embed_positions", context.length if family.learned_positions else 0, sizes.hidden)
     rotated = text.optional_count("qk_rope_head_dim") or int(sizes.head * context.rotary_fraction)
     usable_length = max(context.length - 2, 1) if model_type in _OFFSET_POSITIONS else context.length
-    has_own_code = bool(outer.section("auto_map").data)
+    has_own_code, encoder_decoder = bool(outer.section("auto_map").data), text.flag("is_encoder_decoder")
+    task = read_task(outer, sentences, causal=family.causal)
     return ModelShape(
-        model_type=outer.text("model_type"),
-        runner="pooling" if pooled or not family.causal else _runner(outer),
+        architectures=tuple(outer.texts("architectures")),
+        task=task,
+        whole_prompt=family.causal and (encoder_decoder or pools_whole_prompt(outer, sentences)),
+        media_tokens=whole_item_tokens(model, text, outer_type),
+        encoder_decoder=encoder_decoder,
+        one_stage=encoder or encoder_decoder or bool(text.optional_count("num_kv_shared_layers")),
+        model_type=outer_type,
+        runner="pooling" if task in ("embed", "classify") else "generate",
         dtype=_dtype(outer, text),
         heads=sizes.heads,
         kv_heads=sizes.kv_heads,
         hidden_size=sizes.hidden,
+        streams=residuals.streams(text),
         vocab_size=vocabulary,
-        max_length=sentence_length or usable_length,
-        yarn_length=None if sentence_length else context.yarn_length,
+        max_length=sentences.length or usable_length,
+        yarn_length=None if sentences.length else context.yarn_length,
         unscaled_length=context.unscaled_length,
-        stack=tuple(map(shared, layers)),
-        inputs=(embedding, positions),
-        outputs=(Tensor("norm", family.outer_norm_vectors * sizes.hidden), *_pooler(text, family, sizes.hidden)),
-        tower=tower,
-        output_layer=replace(embedding, name="lm_head"),
-        tied=_tied(outer, text, family),
-        rotary_values=context.rotary_positions * rotated if family.rotary else 0,
+        stack=tuple(map(shared, _quantized(layers, family, scheme) if scheme else layers)),
+        inputs=(embedding, positions, *residuals.layer_embeddings(text, sizes.hidden, len(layers))),
+        outputs=(
+            Tensor("norm", family.outer_norm_vectors * sizes.hidden),
+            *residuals.stream_mixers(text, sizes.hidden, 1),
+            *_pooler(text, family, sizes.hidden),
+        ),
+        tower=read_tower(text if encoder_decoder else model, outer_type, sizes.hidden),
+        output_layer=replace(embedding, name="lm_head", packing=scheme.named_packing("lm_head") if scheme else None),
+        tied=_tied(model, text, family),
+        rotary_values=context.rotary_positions * rotated * family.rotary_tables,
         quantization=scheme.method if scheme else None,
-        known=model_type in FAMILIES
-        and (not text.path or knows_tower(outer.text("model_type")))
-        and (scheme is None or scheme.packing is not None),
+        cache_dtype=scheme.cache_dtype if scheme else None,
+        known=model_type in FAMILIES and (not text.path or knows_tower(outer_type)) and (not scheme or scheme.known),
         causal=family.causal,
         has_own_code=has_own_code,
         needs_own_code=has_own_code and family.needs_own_code,
@@ -70,28 +94,19 @@ def describe(data: Mapping[str, Any], *, pooled: bool = False, sentence_length: 
     )
 
 
+def _quantized(layers: list[Layer], family: Family, scheme: Scheme) -> list[Layer]:
+    def packed(index: int, layer: Layer) -> Layer:
+        tensors = (scheme.apply(each, f"layers.{index}.{family.stored_name(each.name)}") for each in layer.tensors)
+        return replace(layer, tensors=tuple(tensors))
+
+    quantized = [packed(index, layer) for index, layer in enumerate(layers)]
+    return _quantized(layers, family, scheme.without_names()) if scheme.named and quantized == layers else quantized
+
+
 @lru_cache(maxsize=4096)
 def shared(layer: Layer) -> Layer:
     """The one object for all equal layers, so that comparing two shapes need not look inside them."""
     return layer
-
-
-def _language_model(outer: Fields) -> tuple[Fields, str, Family]:
-    nested = outer.section("text_config", "llm_config", "language_config")
-    text = nested if nested.data else outer
-    model_type = text.text("model_type") or outer.text("model_type")
-    family = FAMILIES.get(model_type)
-    if family is None:
-        # Read as a Llama, with an MLP of the usual width where its own goes by a name that we do not know.
-        text = replace(text, by_layer=True)
-        return replace(text, defaults={"intermediate_size": 4 * read_sizes(text).hidden}), model_type, LLAMA
-    defaults = {**family.defaults, **(family.nested_defaults if nested.data else {})}
-    return replace(text, defaults=defaults), model_type, family
-
-
-def _runner(config: Fields) -> Runner:
-    architecture = next(iter(config.texts("architectures")), "")
-    return "pooling" if architecture.endswith(_POOLING) and not architecture.endswith(_GENERATING) else "generate"
 
 
 def _tied(outer: Fields, text: Fields, family: Family) -> bool:

@@ -22,17 +22,24 @@ class Family:
     qk_norm: Literal["head", "all"] | None = None
     gated_attention: bool = False
     learned_positions: bool = False
-    rotary: bool = True
+    rotary_tables: int = 1
+    """vLLM's tables of rotary angles, counted in the model's own type."""
     full_attention_every: int = 0
     """With a sliding window, one layer in this many still sees everything."""
     causal: bool = True
     has_tp_plan: bool = True
     needs_own_code: bool = False
     overflows_float16: bool = False
+    names: Mapping[str, str] = field(default_factory=dict)
+    """How its checkpoints spell the beginnings of our tensors' names, which are Qwen's. The first match counts."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What the model's class assumes for a field that is left out."""
     nested_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The same for sizes, which only a config nested in another is saved without."""
+
+    def stored_name(self, name: str) -> str:
+        ours = next((start for start in self.names if name.startswith(start)), None)
+        return self.names[ours] + name.removeprefix(ours) if ours else name
 
 
 def _sizes(hidden: int, mlp: int, layers: int, heads: int, vocabulary: int, length: int) -> dict[str, int]:
@@ -46,28 +53,86 @@ def _sizes(hidden: int, mlp: int, layers: int, heads: int, vocabulary: int, leng
     }
 
 
+def _numbered_experts(module: str) -> dict[str, str]:
+    numbers = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+    return {f"mlp.experts.0.{name}": f"{module}.experts.0.{number}" for name, number in numbers.items()}
+
+
+SHARED_EXPERTS = {"mlp.shared_expert.": "mlp.shared_experts."}
+_MIXTRAL_NAMES = _numbered_experts("block_sparse_moe")
+_FUSED_MLP = {f"mlp.{part}_proj": "mlp.gate_up_proj" for part in ("gate", "up")}
+_FUSED_NAMES = {
+    **{f"self_attn.{part}_proj": "self_attn.qkv_proj" for part in "qkv"},
+    **_FUSED_MLP,
+}
+_GRANITE_NAMES = {
+    **{f"mlp.experts.0.{part}_proj": "block_sparse_moe.input_linear" for part in ("gate", "up")},
+    **{f"mlp.shared_expert.{part}_proj": "shared_mlp.input_linear" for part in ("gate", "up")},
+    **{f"mlp.{part}_proj": "shared_mlp.input_linear" for part in ("gate", "up")},
+    "mlp.experts.0.down_proj": "block_sparse_moe.output_linear",
+    **dict.fromkeys(("mlp.shared_expert.down_proj", "mlp.down_proj"), "shared_mlp.output_linear"),
+}
+
 LLAMA = Family()
+_DEEPSEEK = Family(names=SHARED_EXPERTS)
 _OWN_CODE = Family(has_tp_plan=False, needs_own_code=True)
 _QWEN2 = Family(qkv_bias=True, out_bias=False, defaults={"use_sliding_window": False})
 _QWEN3 = Family(qk_norm="head", defaults={"use_sliding_window": False})
 _QWEN3_NEXT = Family(qk_norm="head", gated_attention=True, defaults={"partial_rotary_factor": 0.25})
+_QWEN4 = replace(
+    _QWEN3_NEXT,
+    norm_vectors=0,
+    defaults={"full_attention_interval": 4, "hc_count": 4, "hc_lowrank": 320, "ngram_vocab_size_base": 20_000_000},
+)
 _GEMMA = Family(tied=True, defaults={"head_dim": 256})
 _GEMMA2 = replace(_GEMMA, norm_vectors=4, full_attention_every=2, overflows_float16=True)
+_GEMMA4 = Family(
+    tied=True,
+    norm_vectors=4,
+    qk_norm="head",
+    full_attention_every=6,
+    # One for each kind of attention. The full one's heads are twice as wide.
+    rotary_tables=3,
+    names={"mlp.experts.": "experts."},
+    defaults={"head_dim": 256, "global_head_dim": 512},
+)
 _GLM = Family(qkv_bias=True, out_bias=False, defaults={"partial_rotary_factor": 0.5})
 _COHERE = Family(tied=True, norm_vectors=1)
 _BIASED = Family(gated=False, qkv_bias=True, mlp_bias=True, norm_vectors=4, outer_norm_vectors=2, has_tp_plan=False)
-_GPT2 = replace(_BIASED, tied=True, learned_positions=True, rotary=False)
+_GPT2 = replace(_BIASED, tied=True, learned_positions=True, rotary_tables=0)
 _BERT = replace(_GPT2, causal=False)
 
 _FAMILIES = {
     "llama": Family(nested_defaults=_sizes(4096, 11008, 32, 32, 32000, 2048)),
     "mistral": Family(nested_defaults=_sizes(4096, 14336, 32, 32, 32000, 131072) | {"num_key_value_heads": 8}),
-    "mixtral ministral ministral3 phi3 granite granitemoe granitemoehybrid smollm3 internlm3 exaone": LLAMA,
-    "deepseek_v2 deepseek_v3 deepseek_v32 glm_moe_dsa glm4_moe_lite": LLAMA,
-    "llama4_text": Family(defaults={"no_rope_layer_interval": 4}),
-    "qwen2 qwen2_moe qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text": _QWEN2,
-    "qwen3 qwen3_moe qwen3_vl_text qwen3_vl_moe_text": _QWEN3,
-    "qwen3_next qwen3_5_text qwen3_5_moe_text": _QWEN3_NEXT,
+    "ministral ministral3 granite smollm3 internlm3 exaone llama_bidirec": LLAMA,
+    "phi3": Family(names=_FUSED_NAMES),
+    "mixtral": Family(names=_MIXTRAL_NAMES),
+    "granitemoe granitemoehybrid": Family(names=_GRANITE_NAMES),
+    "deepseek_v2 deepseek_v3 deepseek_v32 glm_moe_dsa glm4_moe_lite": _DEEPSEEK,
+    "deepseek_v4": Family(
+        # Two, in float32.
+        rotary_tables=4,
+        names=_numbered_experts("ffn") | {"mlp.shared_expert.": "ffn.shared_experts.", "self_attn.": "attn."},
+        defaults={"qk_rope_head_dim": 64, "expert_dtype": "fp4"},
+    ),
+    "llama4_text": Family(names={"mlp.": "feed_forward."}, defaults={"no_rope_layer_interval": 4}),
+    "qwen2 qwen2_moe qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen2_5_omni_text": _QWEN2,
+    "qwen3 qwen3_moe qwen3_vl_text qwen3_vl_moe_text qwen3_omni_moe_text": _QWEN3,
+    "qwen3_next": replace(
+        _QWEN3_NEXT, names={f"linear_attn.in_proj_{part}": "linear_attn.in_proj_qkvz" for part in ("qkv", "z")}
+    ),
+    "qwen3_5_text qwen3_5_moe_text": _QWEN3_NEXT,
+    "qwen4_exp_text qwen4_moe_text": _QWEN4,
+    "nemotron_h": Family(
+        gated=False,
+        norm_vectors=1,
+        rotary_tables=0,
+        names={"mlp.shared_expert.": "mixer.shared_experts."}
+        | dict.fromkeys(("mlp.", "self_attn.", "mamba."), "mixer."),
+        defaults={"mamba_ssm_cache_dtype": "float32"},
+    ),
+    "gemma4_text gemma4_unified_text": _GEMMA4,
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3_text": replace(
@@ -76,11 +141,13 @@ _FAMILIES = {
         full_attention_every=6,
         nested_defaults=_sizes(2304, 9216, 26, 8, 262208, 131072) | {"num_key_value_heads": 4},
     ),
-    "glm glm4_moe": _GLM,
-    "glm4": replace(_GLM, norm_vectors=4, overflows_float16=True),
+    "glm": replace(_GLM, names=_FUSED_MLP),
+    "glm4_moe": replace(_GLM, names=SHARED_EXPERTS),
+    "glm4": replace(_GLM, names=_FUSED_MLP, norm_vectors=4, overflows_float16=True),
     "chatglm": replace(_GLM, has_tp_plan=False, needs_own_code=True),
     "gpt_oss": Family(qkv_bias=True, mlp_bias=True, full_attention_every=2),
-    "minimax_m2 olmo2 olmoe": Family(qk_norm="all"),
+    "minimax_m2": Family(qk_norm="all", names=_MIXTRAL_NAMES),
+    "olmo2 olmoe": Family(qk_norm="all"),
     "olmo3": Family(qk_norm="all", full_attention_every=4),
     "olmo": Family(norm_vectors=0, outer_norm_vectors=0),
     "cohere": _COHERE,
@@ -88,9 +155,10 @@ _FAMILIES = {
     "exaone4": Family(qk_norm="head", full_attention_every=4),
     "seed_oss": Family(qkv_bias=True, out_bias=False),
     "ernie4_5": Family(tied=True),
-    "phimoe": Family(norm_vectors=4, outer_norm_vectors=2),
+    "phimoe": Family(norm_vectors=4, outer_norm_vectors=2, names=_MIXTRAL_NAMES),
     "stablelm": Family(out_bias=False, norm_vectors=4, outer_norm_vectors=2, has_tp_plan=False),
-    "internlm2 baichuan kimi_k2": _OWN_CODE,
+    "internlm2 baichuan": _OWN_CODE,
+    "kimi_k2": replace(_OWN_CODE, names=SHARED_EXPERTS),
     "phi": replace(_BIASED, norm_vectors=2, has_tp_plan=True, defaults={"partial_rotary_factor": 0.5}),
     "gpt_neox": replace(_BIASED, has_tp_plan=True),
     "gptj": replace(_BIASED, qkv_bias=False, norm_vectors=2, has_tp_plan=True),
@@ -98,9 +166,15 @@ _FAMILIES = {
     "falcon": replace(
         _BIASED, tied=True, qkv_bias=False, mlp_bias=False, norm_vectors=2, defaults={"multi_query": True}
     ),
-    "bloom": replace(_BIASED, tied=True, rotary=False, outer_norm_vectors=4),
-    "mpt": Family(gated=False, tied=True, rotary=False, has_tp_plan=False),
+    "bloom": replace(_BIASED, tied=True, rotary_tables=0, outer_norm_vectors=4),
+    "mpt": Family(gated=False, tied=True, rotary_tables=0, has_tp_plan=False),
     "gpt2 opt": _GPT2,
+    "whisper": replace(
+        _GPT2,
+        norm_vectors=6,
+        names={"mlp.up_proj": "fc1", "mlp.down_proj": "fc2"},
+        defaults={"is_encoder_decoder": True, "max_source_positions": 1500},
+    ),
     "gpt_bigcode": replace(_GPT2, defaults={"multi_query": True}),
     "bert roberta xlm-roberta camembert mpnet distilbert": _BERT,
     "modernbert nomic_bert": Family(tied=True, causal=False, has_tp_plan=False),

@@ -1,7 +1,7 @@
 """Checked access to a model's JSON files, which anyone may have written."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 MAX_WIDTH = 2**22
@@ -11,7 +11,12 @@ MAX_LAYERS = 1024
 class FieldError(ValueError):
     def __init__(self, path: tuple[str, ...], problem: str) -> None:
         super().__init__(f"{'.'.join(path)} {problem}")
-        self.path = path
+        self.path, self.problem = path, problem
+
+    def in_unknown_family(self, model_type: str) -> "FieldError":
+        """The file may be sound, and merely use other names or forms."""
+        family = f"the model type {model_type!r:.40}" if model_type else "a model with no model_type"
+        return FieldError(self.path, f"{self.problem}\nMoorage does not know {family}, so it needs a Llama's fields.")
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,9 @@ class Fields:
         if not isinstance(value, Mapping | None):
             raise self.error(name, f"must be an object, not {value!r:.40}")
         return Fields(value or {}, (*self.path, name))
+
+    def changed(self, values: Mapping[str, Any]) -> "Fields":
+        return replace(self, data={**self.data, **values})
 
     def error(self, name: str, problem: str) -> FieldError:
         return FieldError((*self.path, name), problem)

@@ -10,13 +10,15 @@ from typing import Any
 from moorage.sizing.models.describe import describe
 from moorage.sizing.models.fields import FieldError, Fields
 from moorage.sizing.models.schemes import read_scheme
+from moorage.sizing.models.tasks import Sentences, pools_all_tokens
 from moorage.sizing.shape import ModelShape
 from moorage.spec.findings import Code, InputError, Location, error
 from moorage.spec.units import MAX_TOKENS, MIB, format_size
 
 MAX_FILE_BYTES = 8 * MIB
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
-MODEL_FILES = ("config.json", "modules.json", "sentence_bert_config.json", *_QUANTIZATION_FILES)
+_POOLING_FILE = "1_Pooling/config.json"
+MODEL_FILES = ("config.json", "modules.json", "sentence_bert_config.json", _POOLING_FILE, *_QUANTIZATION_FILES)
 ADAPTER_FILES = ("adapter_config.json",)
 ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes of slot that vLLM offers."""
@@ -36,12 +38,9 @@ def shape_from(files: Mapping[str, File], overrides: Mapping[str, Any]) -> Model
     beside = next((files[name] for name in _QUANTIZATION_FILES if name in files), None)
     if beside and not config.get("quantization_config"):
         config["quantization_config"] = _quantization_in(beside)
-    pooled, length = "modules.json" in files, None
-    if sentence := files.get("sentence_bert_config.json"):
-        with _placing_faults(sentence):
-            length = Fields(_object(sentence)).optional_count("max_seq_length", most=MAX_TOKENS) or None
+    sentences = _sentences(files)
     with _placing_faults(files["config.json"], overrides):
-        return describe(config, pooled=pooled, sentence_length=length)
+        return describe(config, sentences)
 
 
 def adapter_rank(files: Mapping[str, File]) -> int:
@@ -50,6 +49,14 @@ def adapter_rank(files: Mapping[str, File]) -> int:
     with _placing_faults(file):
         rank = Fields(_object(file)).count("r", most=ADAPTER_RANKS[-1])
     return next(size for size in ADAPTER_RANKS if size >= rank)
+
+
+def _sentences(files: Mapping[str, File]) -> Sentences:
+    pooled, length, pooling = "modules.json" in files, None, files.get(_POOLING_FILE)
+    if sentence := files.get("sentence_bert_config.json"):
+        with _placing_faults(sentence):
+            length = Fields(_object(sentence)).optional_count("max_seq_length", most=MAX_TOKENS) or None
+    return Sentences(pooled, length, bool(pooled and pooling and pools_all_tokens(Fields(_object(pooling)))))
 
 
 def _quantization_in(file: File) -> Mapping[str, Any]:

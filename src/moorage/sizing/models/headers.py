@@ -16,8 +16,10 @@ TOLERANCE = 0.02
 
 _SHARD = re.compile(r"model(?:-\d+-of-(\d{1,9}))?\.safetensors")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,9})\.")
-_TOWER = re.compile(r"vis(ion|ual)|projector|audio|^mlp1\.")
-_NOT_LOADED = re.compile(r"^mtp\.|\.(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$")
+_TOWER = re.compile(r"vis(ion|ual)|projector|audio|^mlp1\.|^model\.encoder\.")
+_NOT_LOADED = re.compile(
+    r"^mtp\.|\.(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|ngram_embedding|^(talker|token2wav|code2wav)\."
+)
 _FLOAT_BYTES = {"F64": 8, "F32": 4}
 
 
@@ -83,7 +85,7 @@ def _part(name: str) -> int | str:
 
 def _difference(found_bytes: int, counted: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """A tensor that stands for what the count missed. Its size is negative when the count was too high."""
-    counted_bytes = sum(map(_bytes, counted))
+    counted_bytes = sum(_bytes(tensor) for tensor in counted if not tensor.copied and not tensor.offloaded)
     missed = found_bytes - counted_bytes
     return (Tensor("correction", missed // 2, split=Split.ROWS),) if abs(missed) > TOLERANCE * counted_bytes else ()
 

@@ -1,54 +1,93 @@
-"""A checkpoint's `quantization_config`: how its matrices are packed, and which are left alone."""
+"""A checkpoint's `quantization_config`: how each matrix is packed, and which are left alone."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import translate
 
 from moorage.sizing import quantization as packings
-from moorage.sizing.models.fields import Fields
+from moorage.sizing.models.fields import FieldError, Fields
+from moorage.sizing.models.names import Names, read_names
 from moorage.sizing.quantization import EXPERTS_ONLY, Packing, method_of
 from moorage.sizing.shape import Tensor
 
-MAX_PATTERNS = 512
+MAX_GROUPS = 64
 _SKIP_KEYS = ("modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules", "exclude_modules")
-_OTHER_PARTS = re.compile(r"vis(ion|ual)|projector|audio|mtp")
-_BEFORE_LAYERS = re.compile(r"^[\w.]*\.(?=layers\.)")
-_REPEATED_GROUP = re.compile(r"\)[*+{]")
+_EXPERTS_CLASS = re.compile(r"[A-Z]\w*(Mo[eE]|Experts)\w*")
+_MODELOPT = {
+    "NVFP4": packings.NVFP4,
+    "MXFP4": packings.MXFP4,
+    "MXFP8": packings.MXFP8,
+    "FP8_PB": packings.FP8_BY_BLOCK,
+    "FP8_PER_CHANNEL": packings.FP8_BY_ROW,
+    "FP8": packings.FP8_BY_TENSOR,
+}
 
 
 @dataclass(frozen=True)
 class Scheme:
     method: str
-    packing: Packing | None
-    """None for a method that we do not know."""
-    skipped_names: frozenset[str]
-    skipped_patterns: tuple[re.Pattern[str], ...]
+    usual: Packing | None = None
+    """For a projection that is not named."""
+    experts: Packing | None = None
+    """The same for an expert's, where that differs."""
+    named: tuple[tuple[Names, Packing], ...] = ()
+    skipped: tuple[Names, ...] = ()
+    cache_dtype: str | None = None
 
-    def apply(self, tensor: Tensor, layer: int) -> Tensor:
-        eligible = tensor.linear and (tensor.experts or self.method not in EXPERTS_ONLY)
-        if not eligible or self._skips(f"model.layers.{layer}.{tensor.name}"):
+    @property
+    def known(self) -> bool:
+        return bool(self.usual or self.experts or self.named)
+
+    def named_packing(self, module: str) -> Packing | None:
+        return next((packing for names, packing in self.named if module in names), None)
+
+    def apply(self, tensor: Tensor, module: str) -> Tensor:
+        """`module` is the tensor's name in the checkpoint, from `layers` on."""
+        if not tensor.linear or any(module in names for names in self.skipped):
             return tensor
-        return replace(tensor, packing=self.packing)
+        unnamed = (self.experts if tensor.experts else None) or self.usual
+        return replace(tensor, packing=self.named_packing(module) or unnamed)
 
-    def _skips(self, name: str) -> bool:
-        parts = name.split(".")
-        runs = (".".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end))
-        return not self.skipped_names.isdisjoint(runs) or any(each.match(name) for each in self.skipped_patterns)
+    def without_names(self) -> "Scheme":
+        """For names that we cannot follow. The widest packing stands for all, until the headers say better."""
+        widest = max((packing for _, packing in self.named), key=lambda packing: packing.bits, default=None)
+        return replace(self, usual=self.usual or widest, named=())
 
 
-def read_scheme(config: Fields) -> Scheme | None:
+def read_scheme(config: Fields, expert_dtype: str = "") -> Scheme | None:
+    """`expert_dtype` is the model's own field, with which DeepSeek V4 keeps its experts in 4 bits beside FP8."""
     if not config.data:
         return None
     method = method_of(config.text("quant_method").lower()) or _implied_method(config)
-    reader = _READERS.get(method)
+    if method == "modelopt":
+        scheme = _modelopt(config)
+    elif method == "compressed-tensors":
+        scheme = _in_groups(config, method)
+    else:
+        packing = _READERS[method](config) if method in _READERS else None
+        scheme = Scheme(method, experts=packing) if method in EXPERTS_ONLY else Scheme(method, packing)
+    if method == "fp8" and expert_dtype == "fp4":
+        scheme = replace(scheme, experts=_modelopt_packing(config.text("moe_quant_algo")) or packings.MXFP4)
+    return replace(scheme, skipped=_skipped(config), cache_dtype=_cache_dtype(config))
+
+
+def _skipped(config: Fields) -> tuple[Names, ...]:
     key = next((key for key in _SKIP_KEYS if config.texts(key)), _SKIP_KEYS[0])
-    skipped = {_BEFORE_LAYERS.sub("", name) for name in config.texts(key) if not _OTHER_PARTS.search(name)}
-    patterns = sorted(name for name in skipped if name.startswith("re:") or "*" in name)
-    if len(patterns) > MAX_PATTERNS:
-        raise config.error(key, f"has more than {MAX_PATTERNS} patterns")
-    compiled = tuple(_compile(pattern, config, key) for pattern in patterns)
-    return Scheme(method, reader(config) if reader else None, frozenset(skipped), compiled)
+    skipped = [read_names(config.texts(key), config, key)]
+    # GPTQModel marks them among its rules for single modules. Headers correct what cannot be followed.
+    with suppress(FieldError):
+        rules = config.section("dynamic").data
+        skipped.append(read_names((f"re:{rule[2:]}" for rule in rules if rule.startswith("-:")), config, "dynamic"))
+    return tuple(skipped)
+
+
+def _cache_dtype(config: Fields) -> str | None:
+    scheme = config.data.get("kv_cache_scheme") or config.data.get("kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        return "fp8" if (scheme.get("num_bits"), scheme.get("type")) == (8, "float") else None
+    return "fp8" if scheme in ("FP8", "fp8") else None
 
 
 def _implied_method(config: Fields) -> str:
@@ -61,20 +100,6 @@ def _implied_method(config: Fields) -> str:
     if config.optional_count("bits"):
         return "gptq"
     raise config.error("quant_method", "is missing")
-
-
-def _compile(pattern: str, config: Fields, key: str) -> re.Pattern[str]:
-    if not pattern.startswith("re:"):
-        return re.compile(translate(f"*{pattern[:200]}*"))
-    source = pattern.removeprefix("re:")
-    # Python's matcher backtracks, so a pattern with many ways to repeat could take for ever.
-    repeats, choices = len(re.findall(r"[*+{]", source)), len(re.findall(r"[?(]", source))
-    if _REPEATED_GROUP.search(source) or repeats > 5 or choices > 8 or len(source) > 2000:
-        raise config.error(key, f"has a pattern that is too intricate to match quickly: {source!r:.60}")
-    try:
-        return re.compile(source)
-    except (re.error, OverflowError) as cause:
-        raise config.error(key, f"has a broken pattern, {source!r:.60}: {cause}") from None
 
 
 def _group(config: Fields, default: int) -> int | None:
@@ -100,11 +125,22 @@ def _by_block(config: Fields, key: str, otherwise: Packing) -> Packing:
     return replace(otherwise, group_rows=block[0], group=block[1]) if block else otherwise
 
 
-def _compressed_tensors(config: Fields) -> Packing | None:
-    """Of several groups the widest stands for all, until the checkpoint's headers say better."""
+def _in_groups(config: Fields, method: str) -> Scheme:
+    """Each group's targets are modules' names, or their classes."""
     groups = config.section("config_groups")
-    weights = [groups.section(name).section("weights") for name in groups.data]
-    return max((_compressed(each) for each in weights if each.data), key=lambda packing: packing.bits, default=None)
+    targets: dict[Packing, list[str]] = defaultdict(list)
+    for group in map(groups.section, groups.data):
+        if group.section("weights").data:
+            targets[_compressed(group.section("weights"))] += group.texts("targets") or ["Linear"]
+    widest_first = sorted(targets, key=lambda packing: -packing.bits)
+    usual = next((each for each in widest_first if "Linear" in targets[each]), None)
+    experts = next((each for each in widest_first if any(map(_EXPERTS_CLASS.fullmatch, targets[each]))), None)
+    if len(targets) <= MAX_GROUPS:
+        with suppress(FieldError):
+            named = tuple((read_names(listed, config, "config_groups"), each) for each, listed in targets.items())
+            return Scheme(method, usual, experts, named)
+    # Its names are too many or too intricate to follow.
+    return Scheme(method, widest_first[0])
 
 
 def _compressed(weights: Fields) -> Packing:
@@ -121,20 +157,31 @@ def _bitsandbytes(config: Fields) -> Packing:
     return packings.NF4_NESTED if config.flag("bnb_4bit_use_double_quant") else packings.NF4
 
 
-def _modelopt(config: Fields) -> Packing | None:
-    algorithm = config.text("quant_algo").upper()
-    known = {"NVFP4": packings.NVFP4, "MXFP8": packings.MXFP8, "FP8": packings.FP8_BY_TENSOR}
-    return next((packing for name, packing in known.items() if name in algorithm), None)
+def _modelopt(config: Fields) -> Scheme:
+    algorithm, layers = config.text("quant_algo"), config.section("quantized_layers")
+    if algorithm.upper() != "MIXED_PRECISION":
+        return Scheme("modelopt", _modelopt_packing(algorithm))
+    if not layers.data:
+        return _in_groups(config, "modelopt")
+    modules: dict[Packing, list[str]] = defaultdict(list)
+    for name in layers.data:
+        if not (packing := _modelopt_packing(layers.section(name).text("quant_algo"))):
+            return Scheme("modelopt")
+        modules[packing].append(name)
+    named = tuple((read_names(listed, config, "quantized_layers"), each) for each, listed in modules.items())
+    return Scheme("modelopt", named=named)
 
 
-_READERS: dict[str, Callable[[Fields], Packing | None]] = {
+def _modelopt_packing(algorithm: str) -> Packing | None:
+    return next((packing for name, packing in _MODELOPT.items() if name in algorithm.upper()), None)
+
+
+_READERS: dict[str, Callable[[Fields], Packing]] = {
     "awq": _awq,
     "gptq": _gptq,
     "auto-round": _gptq,
     "fp8": lambda config: _by_block(config, "weight_block_size", packings.FP8_BY_TENSOR),
     "fbgemm_fp8": lambda _: packings.FP8_BY_ROW,
     "mxfp4": lambda _: packings.MXFP4,
-    "compressed-tensors": _compressed_tensors,
     "bitsandbytes": _bitsandbytes,
-    "modelopt": _modelopt,
 }

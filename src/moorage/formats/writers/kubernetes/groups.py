@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from moorage.engines.site import Group
+from moorage.engines.protocol import Group
 from moorage.formats.writers.job import Job, cards_of, nodes_of
 from moorage.formats.writers.launch import PORT, Launch, Variable, launch
 from moorage.spec.cluster import Card

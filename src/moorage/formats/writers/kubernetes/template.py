@@ -116,7 +116,9 @@ def _card_selectors(card: Card) -> dict[str, Any]:
 def _card_labels(card: Card) -> Iterator[dict[str, Any]]:
     """By what the plan relies on. One card has many product names, and a wrong guess would never schedule."""
     mebibytes = card.total_bytes // MIB
-    rules = [("memory", "Gt", mebibytes - 1), ("memory", "Lt", int(mebibytes / LEAST_USABLE_FRACTION) + 1)]
+    rules = []
+    if not card.unified_memory:  # NVML gives no size for such a GPU, so its node has no label for one.
+        rules += [("memory", "Gt", mebibytes - 1), ("memory", "Lt", int(mebibytes / LEAST_USABLE_FRACTION) + 1)]
     if card.compute_capability:
         major, minor = divmod(round(card.compute_capability * 10), 10)
         rules += [("compute.major", "In", major), ("compute.minor", "In", minor)]

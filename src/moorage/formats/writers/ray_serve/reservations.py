@@ -15,7 +15,10 @@ WHOLE = 10_000
 _OVER_HALF = WHOLE // 2 + 1
 """Ray fills one card before it opens the next, so only a request this large keeps two ranks apart."""
 MAX_STATES = 50_000
-_ACCELERATOR_TYPES = ("V100", "T4", "A10G", "L4", "L40S", "A100", "H100", "H200", "H20", "B200", "RTX-PRO-6000")
+_ACCELERATOR_TYPES = (
+    *("V100", "T4", "A10G", "L4", "L40S", "A100", "H100", "H200", "H20"),
+    *("B200", "B300", "GB200", "GB300", "RTX-PRO-6000"),
+)
 """Those that LLMConfig accepts and that Ray finds by itself. It rewrites A10 to A10G, which no A10 then matches."""
 _ELSEWHERE = "export lws or compose, where a card is shared as planned"
 
@@ -41,7 +44,7 @@ def reservations(job: Job) -> list[Reservation]:
         card, parts = job.card(replica.ranks[0]), WHOLE
         if card and any(cards_of(each) & shared for each in replicas):
             # With its CUDA context, so that any fractions that Ray adds up to one card do fit it.
-            taken = max(rank.budget_bytes + rank.context_bytes for rank in replica.ranks)
+            taken = max(rank.taken_bytes for rank in replica.ranks)
             least = _OVER_HALF if len(replica.ranks) > 1 else 1
             parts = min(max(WHOLE * taken // (card.total_bytes - job.config.reserve), least), WHOLE)
         found.append(Reservation(replica, job.model(replica).replicas.min, card, parts))

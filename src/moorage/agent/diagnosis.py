@@ -1,0 +1,116 @@
+"""What a node's facts mean for serving. Pure."""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+
+from moorage.engines.installations import installation_findings
+from moorage.engines.registry import DEFAULT_ENGINE, ENGINES, engine_on
+from moorage.spec.checkup import NodeFacts
+from moorage.spec.cluster import Cluster, Node, Obstacle, workers_of
+from moorage.spec.config import Config
+from moorage.spec.findings import Code, Finding, Fix, Severity
+from moorage.spec.installation import release_of
+from moorage.spec.units import GIB, format_size
+
+LEAST_SHM_BYTES = GIB
+LEAST_DISK_BYTES = 5 * GIB
+_OBSTACLES = {
+    Obstacle.UNREADABLE: ("NVML cannot read it", "see what nvidia-smi and dmesg say; a lost GPU needs a reboot"),
+    Obstacle.PROHIBITED: ("its compute mode is prohibited", "as root, run nvidia-smi -i {index} -c DEFAULT"),
+    Obstacle.MIG: ("it is in MIG mode, and Moorage plans whole GPUs", "as root, run nvidia-smi -i {index} -mig 0"),
+}
+
+
+def diagnose(nodes: Sequence[NodeFacts], broken: Set[str] = frozenset()) -> Iterator[Finding]:
+    # A head with no cards runs no engine when other nodes have some.
+    workers = [node for node in nodes if node.visible_gpus] or nodes
+    for node in nodes:
+        yield from _cards(node)
+        if node.cannot_reach:
+            message = f"{node.name} cannot connect to {', '.join(node.cannot_reach)}"
+            yield _finding(Code.NODES_CANNOT_CONNECT, message, "open all TCP ports between the nodes", Severity.ERROR)
+    for node in workers:
+        yield from _resources(node)
+    yield from engine_findings({node.name: node.engines for node in workers}, broken)
+
+
+def engine_findings(engines: Mapping[str, Mapping[str, str]], broken: Set[str]) -> Iterator[Finding]:
+    """From the working engines of each node that could run replicas. `broken` nodes get findings of their own."""
+    install = 'install vLLM and put it on PATH or in engines.vllm.command; or pip install ".[builtin]" in the checkout'
+    if bare := [name for name, installed in engines.items() if not installed and name not in broken]:
+        severity = Severity.ERROR if len(bare) == len(engines) else Severity.WARNING
+        yield _finding(Code.ENGINE_MISSING, f"no engine is installed on {', '.join(bare)}", install, severity)
+    releases = {name: release_of(found.get(DEFAULT_ENGINE.name, "none")) for name, found in engines.items() if found}
+    if len(set(releases.values())) > 1:
+        listed = ", ".join(f"{name} has {release}" for name, release in releases.items())
+        message = f"the nodes differ in {DEFAULT_ENGINE.title}: {listed}\n"
+        message += "A replica runs only on nodes that have the same release."
+        code = Code.ENGINE_MISSING if "none" in releases.values() else Code.NODE_MISMATCH
+        yield _finding(code, message, "install one release on every node")
+
+
+def broken_on(nodes: Sequence[Node]) -> set[str]:
+    """The nodes with an engine whose command fails."""
+    return {node.name for node in nodes if len(node.installations or {}) > len(node.engines or {})}
+
+
+def installation_diagnosis(cluster: Cluster) -> Iterator[Finding]:
+    """An engine that fails to answer may not start either, and one that is broken may be the only one."""
+    workers = workers_of(cluster.nodes)
+    fails = any(each.can_be_asked and each.problem for node in workers for each in (node.installations or {}).values())
+    for finding in installation_findings(ENGINES.values(), workers):
+        if not any(node.engines for node in workers):
+            yield replace(finding, severity=Severity.ERROR)
+        else:
+            yield replace(finding, severity=Severity.WARNING) if fails else finding
+
+
+def driver_findings(problem: str | None) -> Iterator[Finding]:
+    if problem:
+        message = f"the NVIDIA driver is installed and does not work, so no GPU can be used: {problem}"
+        yield _finding(Code.GPU_NOT_EXPOSED, message, "see what nvidia-smi says; after a driver update, reboot")
+
+
+def unusable_gpu_findings(cluster: Cluster, config: Config) -> Iterator[Finding]:
+    """For each GPU that is left out, unless the user has left it out too."""
+    for node in cluster.nodes:
+        rules = config.nodes.get(node.name)
+        for gpu in node.unusable_gpus:
+            if not gpu.hidden and not (rules and (rules.drain or gpu.index in rules.exclude_gpus)):
+                why, advice = _OBSTACLES[gpu.obstacle]
+                message = f"GPU {gpu.index} of {node.name} is left out: {why}{f' ({gpu.error})' if gpu.error else ''}"
+                yield _finding(Code.GPU_NOT_EXPOSED, message, advice.format(index=gpu.index))
+
+
+def unfit_node_findings(cluster: Cluster) -> Iterator[Finding]:
+    """What each node's preferred engine says of it. As in a plan, an error is a warning while other nodes remain."""
+    workers = workers_of(cluster.nodes)
+    said = [engine.check_node(node) if (engine := engine_on(node, "auto")) else None for node in workers]
+    none_is_fit = all(finding and finding.severity is Severity.ERROR for finding in said)
+    for finding in filter(None, said):
+        yield finding if none_is_fit else replace(finding, severity=Severity.WARNING)
+
+
+def _cards(node: NodeFacts) -> Iterator[Finding]:
+    if node.driver_problem:
+        message = f"the NVIDIA driver of {node.name} does not work: {node.driver_problem}"
+        yield _finding(Code.DRIVER_MISMATCH, message, "see what nvidia-smi says; after a driver update, reboot")
+    elif node.pci_gpus and not node.nvml_gpus and not node.unusable_gpus:
+        message = f"{node.name} has {node.pci_gpus} NVIDIA cards on its bus, and no driver shows them"
+        yield _finding(Code.GPU_NOT_EXPOSED, message, "in a container, pass --gpus all; otherwise install the driver")
+    elif node.nvml_gpus and not node.visible_gpus:
+        message = f"CUDA_VISIBLE_DEVICES hides all {len(node.nvml_gpus)} cards of {node.name}"
+        yield _finding(Code.GPU_NOT_EXPOSED, message, "unset it, or list the cards by index or UUID")
+
+
+def _resources(node: NodeFacts) -> Iterator[Finding]:
+    if node.shm_bytes is not None and node.shm_bytes < LEAST_SHM_BYTES and len(node.visible_gpus) > 1:
+        message = f"/dev/shm on {node.name} is {format_size(node.shm_bytes)}, too small for a replica of several ranks"
+        yield _finding(Code.SHM_TOO_SMALL, message, "give the container --shm-size 8g, or a Memory emptyDir there")
+    if node.disk_free_bytes < LEAST_DISK_BYTES:
+        message = f"{node.cache_folder} on {node.name} has only {format_size(node.disk_free_bytes)} free for models"
+        yield _finding(Code.DISK_FULL, message, "free some space, or point HF_HOME at a larger disk")
+
+
+def _finding(code: Code, message: str, advice: str, severity: Severity = Severity.WARNING) -> Finding:
+    return Finding(code, severity, message, fixes=(Fix(advice),))

@@ -1,0 +1,56 @@
+"""The parts of one engine's log that say what it measured, and why it ended."""
+
+import signal
+import time
+from collections import deque
+from dataclasses import replace
+
+from moorage.engines.protocol import Engine
+from moorage.spec.failure import Failure
+from moorage.spec.findings import Code
+from moorage.spec.measurement import Measurement, Metrics
+
+LINES_KEPT_FOR_A_CAUSE = 500
+FIRST_LINES_KEPT = 5000
+"""They hold what the engine measured, among the progress bars of every rank."""
+LAST_WORDS_SECONDS = 20
+
+
+class EngineLog:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._first_lines: list[str] = []
+        self._last_lines: deque[tuple[float, str]] = deque(maxlen=LINES_KEPT_FOR_A_CAUSE)
+        self._measured_when_ready: Measurement | None = None
+
+    def add(self, lines: list[str]) -> None:
+        now = time.monotonic()
+        self._last_lines.extend((now, line) for line in lines[-LINES_KEPT_FOR_A_CAUSE:])
+        if self._measured_when_ready is None:
+            self._first_lines += lines[: FIRST_LINES_KEPT - len(self._first_lines)]
+
+    def end_of_start(self, metrics: Metrics) -> Measurement:
+        """An engine that logs no cache may have it in its metrics."""
+        measured = self.measurement() or Measurement()
+        if measured.kv_cache_bytes is None and measured.kv_cache_tokens is None:
+            measured = replace(measured, kv_cache_tokens=metrics.cache_tokens)
+        self._measured_when_ready, self._first_lines = measured, []
+        return measured
+
+    def measurement(self) -> Measurement | None:
+        found = self._measured_when_ready or self._engine.parse_log(self._first_lines)
+        return found.measured if isinstance(found, Failure) else found
+
+    def cause(self) -> Failure | None:
+        """Once it serves, older errors are about requests, and do not explain a crash."""
+        since = time.monotonic() - LAST_WORDS_SECONDS if self._measured_when_ready else float("-inf")
+        found = self._engine.parse_log([line for at, line in self._last_lines if at >= since])
+        return found if isinstance(found, Failure) else None
+
+    def cause_of_exit(self, code: int, engine: str) -> Failure:
+        """Any exit is a fault, even with code 0, which vLLM gives when a rank is killed. `engine` names it."""
+        if code == -signal.SIGKILL:
+            advice = "if nobody killed it, the kernel did, for want of RAM: see dmesg"
+            return Failure(Code.REPLICA_FAILED, f"{engine} was killed (SIGKILL)", advice)
+        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return self.cause() or Failure(Code.REPLICA_FAILED, f"{engine} ended ({how})")

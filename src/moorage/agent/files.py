@@ -1,0 +1,58 @@
+"""Which of a model's files an engine needs."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from moorage.spec.sources import Need, Source
+
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".vocab", ".codes")
+_WEIGHT_FORMATS = (".safetensors", ".bin", ".pt")
+_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state")
+
+
+def files_needed(listing: Iterable[str], source: Source) -> list[str]:
+    """Repositories often hold the same weights several times: ONNX, TensorFlow, pickles, an `original` folder."""
+    paths = [path for path in map(PurePosixPath, listing) if _is_engine_folder(path.parent)]
+    small = (*_SMALL_FILES, ".py") if source.with_code else _SMALL_FILES
+    chosen = [path for path in paths if (path.suffix in small or ".model." in path.name) and not _is_index(path)]
+    if source.need is Need.WEIGHTS:
+        for folder in {path.parent for path in paths}:
+            chosen += _weights_among([path for path in paths if path.parent == folder])
+    return sorted(map(str, set(chosen)))
+
+
+def free_bytes_at(folder: Path) -> int:
+    """The folder need not exist yet."""
+    return shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists())).free
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith(_WEIGHT_FORMATS)
+
+
+def has_all_weights(folder: Path) -> bool:
+    """Shards count themselves, as in `model-00001-of-00004.safetensors`, so a cut-off download shows."""
+    names = [path.name for path in folder.iterdir() if is_weights(path.name)]
+    expected = [int(count) for name in names for count in re.findall(r"-of-(\d+)", name)]
+    return len(names) >= max(expected, default=1)
+
+
+def _is_engine_folder(folder: PurePosixPath) -> bool:
+    """The top, a sentence-transformers module such as `1_Pooling`, or the named chat templates."""
+    return not folder.parts or bool(re.fullmatch(r"\d+_\w+|additional_chat_templates", folder.parts[0]))
+
+
+def _is_index(path: PurePosixPath) -> bool:
+    return path.name.endswith(".index.json")
+
+
+def _weights_among(paths: list[PurePosixPath]) -> list[PurePosixPath]:
+    for suffix in _WEIGHT_FORMATS:
+        files = [path for path in paths if path.name.removesuffix(".index.json").endswith(suffix)]
+        files = [path for path in files if not path.name.startswith(_NOT_WEIGHTS)]
+        if files:
+            # Mistral's repositories hold every tensor twice: in shards, and once more in one file.
+            return [path for path in files if not path.name.startswith("consolidated")] or files
+    return []

@@ -1,0 +1,52 @@
+"""What an agent has to tell, gathered until it is asked."""
+
+from collections import deque
+from collections.abc import Callable
+
+from moorage.agent.processes import MAX_UNREAD_LINES
+from moorage.spec.measurement import Metrics
+from moorage.spec.node_messages import NodeReport, ProcessStatus, Telemetry
+
+
+class Outbox:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is called whenever the report does."""
+        self.spec_version = -1
+        self._version = 0
+        self._on_change = on_change
+        self._statuses: dict[str, ProcessStatus] = {}
+        self._lines: dict[str, deque[str]] = {}
+        self._metrics: dict[str, Metrics] = {}
+
+    def acknowledge(self, spec_version: int) -> None:
+        self.spec_version = spec_version
+        self._changed()
+
+    def set_status(self, process: str, status: ProcessStatus) -> None:
+        if status != self._statuses.get(process):
+            self._statuses[process] = status
+            self._changed()
+
+    def forget(self, process: str) -> None:
+        del self._statuses[process]
+        self._changed()
+
+    def add_lines(self, process: str, lines: list[str]) -> None:
+        self._lines.setdefault(process, deque(maxlen=MAX_UNREAD_LINES)).extend(lines)
+
+    def set_metrics(self, process: str, metrics: Metrics) -> None:
+        self._metrics[process] = metrics
+
+    def report_after(self, known_version: int) -> NodeReport | None:
+        if self._version <= known_version:
+            return None
+        return NodeReport(self._version, self.spec_version, dict(self._statuses))
+
+    def take_telemetry(self) -> Telemetry:
+        telemetry = Telemetry({process: tuple(lines) for process, lines in self._lines.items()}, self._metrics)
+        self._lines, self._metrics = {}, {}
+        return telemetry
+
+    def _changed(self) -> None:
+        self._version += 1
+        self._on_change()

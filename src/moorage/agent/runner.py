@@ -1,0 +1,254 @@
+"""Takes one `ProcessSpec` through its stages: download, start, watch, stop."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import aiohttp
+
+from moorage.agent.children import Child, GroupScanner
+from moorage.agent.clock import AwakeClock
+from moorage.agent.engine_log import EngineLog
+from moorage.agent.fetcher import Fetcher
+from moorage.agent.launching import Surroundings, command_for, secrets_of
+from moorage.agent.outbox import Outbox
+from moorage.agent.ports import Ports
+from moorage.agent.probes import Prober
+from moorage.agent.processes import workers_among
+from moorage.agent.watchdog import Watchdog
+from moorage.engines.protocol import Engine
+from moorage.engines.registry import engine_of
+from moorage.spec.failure import Failure
+from moorage.spec.findings import Code
+from moorage.spec.measurement import Metrics
+from moorage.spec.node_messages import Goal, ProcessSpec, ProcessStatus, Stage
+from moorage.spec.routes import Activity
+from moorage.spec.tracebacks import described
+
+KILL_AFTER_SECONDS = 10
+"""How long an engine has between SIGTERM and SIGKILL."""
+EXPLANATION_SECONDS = 0.5
+"""An engine may log why it refused a request after it has done so."""
+FIRST_METRICS_SECONDS = 10
+LONGEST_LOOK_SECONDS = 2
+"""Between looks at a group that was killed and has not ended."""
+
+
+@dataclass
+class NodeServices:
+    """What the runners of one node share. All of it lives on the agent's loop."""
+
+    address: str
+    interface: str | None
+    session: aiohttp.ClientSession
+    outbox: Outbox
+    ports: Ports
+    fetcher: Fetcher = field(default_factory=Fetcher)
+    scanner: GroupScanner = field(default_factory=GroupScanner)
+    clock: AwakeClock = field(default_factory=AwakeClock)
+    withheld: frozenset[str] = frozenset()
+
+
+class ProcessRunner:
+    """Nothing that goes wrong in here gets out: it becomes this process's `Failure`."""
+
+    def __init__(self, spec: ProcessSpec, node: NodeServices) -> None:
+        self._spec, self._node = spec, node
+        self.status = ProcessStatus(Stage.DOWNLOADING)
+        self._child: Child | None = None
+        self._log: EngineLog | None = None
+        self._watchdog: Watchdog | None = None
+        self._held = ExitStack()
+        """Its ports and its template's file."""
+        self._may_start, self._must_end = asyncio.Event(), asyncio.Event()
+        self._set()
+        self.take(spec)
+
+    def take(self, spec: ProcessSpec) -> None:
+        self._spec = spec
+        if spec.goal is Goal.RUN:
+            self._may_start.set()
+        elif spec.goal is Goal.STOP:
+            self._must_end.set()
+        elif spec.goal is Goal.KILL:
+            self.kill()
+        if self._watchdog:
+            self._watchdog.set_limit(spec.launch.model.timeouts.stall)
+
+    def see(self, activity: Activity | None) -> None:
+        if self._watchdog:
+            self._watchdog.see(activity)
+
+    def kill(self, why: Failure | None = None) -> None:
+        if why and not self._must_end.is_set():
+            self._fail(why)
+        self._must_end.set()
+        if self._child:
+            self._child.kill()
+
+    async def run(self) -> None:
+        """Returns when it is GONE, which for a process that will not die is never."""
+        work = asyncio.create_task(self._work())
+        await self._must_end.wait()
+        work.cancel()
+        if self._child:
+            await self._stop(self._child)
+        with self._contained():
+            self._held.close()
+        self._set(stage=Stage.GONE, progress=None, pids=())
+
+    async def _work(self) -> None:
+        with self._contained():
+            if not self._must_end.is_set() and (failure := await self._download() or await self._serve()):
+                self._fail(failure)
+        if self._child is None:
+            self._must_end.set()
+
+    async def _download(self) -> Failure | None:
+        fetcher, sources = self._node.fetcher, self._spec.launch.sources.all()
+
+        def show_progress() -> None:
+            begun = ((source.name, fetcher.progress_of(source)) for source in sources)
+            self._set(progress=", ".join(f"{name} {progress}" for name, progress in begun if progress))
+
+        fetches = [asyncio.create_task(fetcher.fetch(source, show_progress)) for source in sources]
+        try:
+            for fetch in asyncio.as_completed(fetches):
+                if failure := await fetch:
+                    return replace(failure, summary=f"on {self._spec.part.node}, {failure.summary}")
+        except OSError as cause:
+            return _could_not_run(cause)
+        finally:
+            for task in fetches:
+                task.cancel()
+        self._set(stage=Stage.DOWNLOADED, progress=None)
+        return None
+
+    async def _serve(self) -> Failure | None:
+        await self._may_start.wait()
+        if self._must_end.is_set():
+            return None
+        spec, node, engine = self._spec, self._node, engine_of(self._spec.launch.replica)
+        log = self._log = EngineLog(engine)
+        try:
+            child, secrets = self._start(engine, log)
+        except OSError as cause:
+            return _could_not_run(cause)
+        if spec.node_rank:
+            await self._list_workers_for_ever(child)
+
+        requests = engine.probe(spec.launch.task, spec.launch.replica.model)
+        prober = Prober(node.session, f"http://{node.address}:{self.status.port}", spec.key, engine, requests, secrets)
+        if refusal := await prober.until_it_answers():
+            await asyncio.sleep(EXPLANATION_SECONDS)
+            return log.cause() or Failure(Code.REPLICA_FAILED, f"its first request failed: {refusal.text}")
+        metrics = await prober.metrics(FIRST_METRICS_SECONDS) or Metrics()
+        pids = await self._pids(child)
+        child.catch_up()
+        on_metrics = partial(node.outbox.set_metrics, spec.id)
+        on_metrics(metrics)
+        self._watchdog = Watchdog(prober, node.clock, self._spec.launch.model.timeouts.stall, metrics, on_metrics)
+        self._set(stage=Stage.READY, pids=pids, measured=log.end_of_start(metrics))
+        return await self._watchdog.until_it_fails()
+
+    def _start(self, engine: Engine, log: EngineLog) -> tuple[Child, list[str]]:
+        spec, node, template = self._spec, self._node, self._spec.launch.model.chat_template
+        leads_others = spec.nodes > 1 and not spec.node_rank
+        surroundings = Surroundings(
+            address=node.address,
+            interface=node.interface,
+            port=self._held.enter_context(node.ports.reserved()),
+            group_port=self._held.enter_context(node.ports.reserved()) if leads_others else None,
+            environment=os.environ,
+            withheld=node.withheld,
+            folder_of=node.fetcher.folder_of,
+            chat_template_file=self._held.enter_context(_temporary_file(template)) if template else None,
+            tools_folder=engine.tools_folder(spec.launch.engines),
+        )
+        command = command_for(spec, surroundings)
+        secrets = secrets_of(spec, command)
+
+        def on_lines(lines: list[str]) -> None:
+            log.add(lines)
+            node.outbox.add_lines(spec.id, lines)
+
+        child = self._child = Child(command.argv, command.env, secrets, on_lines)
+        child.exited.add_done_callback(lambda exited: self._on_exit(exited.result(), log))
+        self._set(stage=Stage.STARTING, port=surroundings.port, group_port=surroundings.group_port, pids=(child.pid,))
+        return child, secrets
+
+    async def _list_workers_for_ever(self, child: Child) -> None:
+        """Only the leader learns when the replica is ready, and with that when all its workers have started."""
+        pause = 1
+        while True:
+            await asyncio.sleep(pause)
+            self._set(pids=await self._pids(child))
+            pause = min(2 * pause, 30)
+
+    async def _pids(self, child: Child) -> tuple[int, ...]:
+        return child.pid, *workers_among(await self._node.scanner.members(child.pid), child.pid)
+
+    def _on_exit(self, code: int, log: EngineLog) -> None:
+        if not self._must_end.is_set():
+            self._must_end.set()
+            where = f" on {self._spec.part.node}" if self._spec.nodes > 1 else ""
+            with self._contained():
+                self._fail(log.cause_of_exit(code, f"its engine{where}"))
+
+    async def _stop(self, child: Child) -> None:
+        self._set(stage=Stage.STOPPING)
+        child.terminate()
+        await asyncio.wait([child.exited], timeout=KILL_AFTER_SECONDS)
+        child.kill()
+        await asyncio.wait([child.exited])
+        self._measure()
+        pause = 0.02
+        while True:
+            with self._contained():
+                if not await self._node.scanner.members(child.pid):
+                    return
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_LOOK_SECONDS)
+
+    def _measure(self) -> None:
+        """For a start that did not finish."""
+        if self._log and self.status.measured is None:
+            log, self._log = self._log, None  # Reading it may be what fails.
+            with self._contained():
+                self._set(measured=log.measurement())
+                self._log = log
+
+    def _fail(self, failure: Failure) -> None:
+        """The first fault is the cause; the rest follow from it."""
+        self._measure()
+        if self.status.failure is None:
+            self._set(failure=replace(failure, measured=self.status.measured or failure.measured))
+
+    def _set(self, **changes: Any) -> None:
+        self.status = replace(self.status, **changes)
+        self._node.outbox.set_status(self._spec.id, self.status)
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as cause:  # noqa: BLE001  It becomes this process's failure, with its place in the code.
+            summary = f"Moorage met an unexpected error on {self._spec.part.node}: {described(cause)}"
+            self._fail(Failure(Code.INTERNAL_ERROR, summary, "please report it, with the config"))
+
+
+def _could_not_run(cause: OSError) -> Failure:
+    return Failure(Code.REPLICA_FAILED, f"its node could not run it: {cause}")
+
+
+@contextmanager
+def _temporary_file(text: str) -> Iterator[str]:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="moorage-", suffix=".jinja") as file:
+        file.write(text)
+        file.flush()
+        yield file.name

@@ -1,0 +1,38 @@
+"""`verify`: start the plan with dummy weights, compare what the engines measure with what it promised, and stop."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+from moorage.controller.revision import Revision
+from moorage.planning.problem import Problem
+from moorage.planning.verification import judge
+from moorage.server.control import require_linux
+from moorage.server.event_log import EventLog
+from moorage.server.preparing import prepare
+from moorage.server.trial import Trial
+from moorage.spec.cluster import Cluster
+from moorage.spec.config import Config
+from moorage.spec.findings import CannotRunError, Code, Finding, Severity
+from moorage.spec.status import Event
+from moorage.spec.verification import Verification
+
+
+def verify(
+    config: Config, ray: str | None, wait_for_nodes: int | None, rehearse: Cluster | None, tell: Callable[[Event], None]
+) -> Verification:
+    require_linux("verifying")
+    with closing(Trial(config, rehearse, EventLog(tell))) as trial:
+        revision = prepare(config, dummy_weights=True)
+        try:
+            plan, outcomes = trial.run(revision, ray, wait_for_nodes)
+        except CannotRunError as refusal:
+            return Verification(refusal.findings)
+    problem = Problem(config, plan.cluster, revision.shapes)
+    return judge(problem, (*plan.findings, *_real_weights(revision)), outcomes, rehearsed=rehearse is not None)
+
+
+def _real_weights(revision: Revision) -> Iterator[Finding]:
+    for name, sources in revision.sources.items():
+        if not sources.dummy_weights:
+            message = f"{name} was tried with its real weights, since its quantization has no dummy ones"
+            yield Finding(Code.ENGINE_LACKS_FEATURE, Severity.NOTE, message, name)

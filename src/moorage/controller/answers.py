@@ -1,0 +1,69 @@
+"""Answers a request once its outcome has taken effect. The next change does not wait for that."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+
+from moorage.controller.allocation import Desired, Phase
+from moorage.controller.effects import Answer
+from moorage.controller.findings import failures
+from moorage.controller.lifecycle import STOP_SECONDS
+from moorage.controller.state import Settling, State
+from moorage.controller.update import Update
+from moorage.spec.change import Outcome
+from moorage.spec.findings import MoorageError
+
+
+def after_startup(update: Update, request: str) -> None:
+    """It needs no deadline of its own: each phase of a replica has one, and its tries are counted."""
+    coming = tuple(update.state.models)
+    update.state.settling += (Settling(request, Outcome(()), math.inf, coming=coming, is_startup=True),)
+
+
+def after_change(
+    update: Update, request: str, outcome: Outcome, *, leaving: Sequence[str], coming: Sequence[str] = ()
+) -> None:
+    state = update.state
+    drains = [state.allocations[id_].launch.model.timeouts.drain for id_ in leaving]
+    starts = [state.active.models[name].timeouts.start for name in coming]
+    deadline = update.now + max(drains, default=0) + STOP_SECONDS + max(starts, default=0)
+    state.settling += (Settling(request, outcome, deadline, tuple(leaving), tuple(coming)),)
+    described = ", ".join(f"{change.model or 'top level'} {change.kind}" for change in outcome.changes)
+    if outcome.applied:
+        update.record("config", f"applied: {described or 'no change'}")
+    elif state.active.number:
+        update.record("config", f"not applied: {MoorageError(*outcome.findings)}".replace("\n", ". "))
+
+
+def settle(update: Update) -> None:
+    state, waiting = update.state, []
+    for each in state.settling:
+        names = chain([each.slowest] if each.slowest else (), reversed(each.coming))
+        slowest = next((name for name in names if is_coming(state, name)), None)
+        is_awaited = slowest or any(is_leaving(state, id_) for id_ in each.leaving)
+        if is_awaited and update.now < each.deadline and state.stopping_since is None:
+            waiting.append(each if slowest == each.slowest else replace(each, slowest=slowest))
+            continue
+        failed = tuple(failures(state, (name for name in each.coming if name in state.models)))
+        outcome = replace(each.outcome, findings=(*each.outcome.findings, *failed))
+        if each.is_startup:
+            can_serve = any(route.endpoints or route.worth_waiting for route in state.table.routes.values())
+            outcome = replace(outcome, applied=can_serve or not failed)
+        update.effects.append(Answer(each.request, outcome))
+    state.settling = tuple(waiting)
+
+
+def is_leaving(state: State, id_: str) -> bool:
+    allocation = state.allocations.get(id_)
+    return allocation is not None and allocation.desired is Desired.STOP and allocation.phase is not Phase.STUCK
+
+
+def is_coming(state: State, name: str) -> bool:
+    """Whether a replica of the model has yet to serve or to fail."""
+    if name not in state.models:
+        return False
+    if name in state.short and not state.models[name].unplaced and not state.models[name].left_out:
+        return True
+    last_first = (state.allocations[id_] for id_ in reversed(state.by_model.get(name, ())))
+    return any(not (each.history.has_served or each.has_failed) and state.is_own(each) for each in last_first)

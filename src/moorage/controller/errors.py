@@ -1,0 +1,10 @@
+"""A fault of Moorage's own, as a finding."""
+
+from moorage.spec.findings import Code, Finding, error
+from moorage.spec.tracebacks import described
+
+
+def unexpected(doing: str, cause: BaseException | str, model: str | None = None) -> Finding:
+    why = cause if isinstance(cause, str) else described(cause)
+    message = f"Moorage met an unexpected error while {doing}\n{why}. Engines that were running are left as they are."
+    return error(Code.INTERNAL_ERROR, message, "please report it, with the config", model=model)

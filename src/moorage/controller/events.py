@@ -1,0 +1,108 @@
+"""What can happen to the controller. Every event carries the time, in seconds on a clock that never goes back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from moorage.controller.jobs.job import Result
+from moorage.controller.revision import Revision
+from moorage.planning.room import Device
+from moorage.spec.cluster import Node
+from moorage.spec.findings import Finding
+from moorage.spec.installation import Installation
+from moorage.spec.node_messages import NodeReport
+from moorage.spec.routes import GatewayReport
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+
+
+@dataclass(frozen=True)
+class Tick(Event):
+    """Deadlines are noticed on these, which come a few times a second."""
+
+
+@dataclass(frozen=True)
+class Submitted(Event):
+    """A config that should run. The first is the server's own. Each gets exactly one `Answer`."""
+
+    request: str
+    revision: Revision
+    allow_restarts: bool = False
+
+
+@dataclass(frozen=True)
+class Cancelled(Event):
+    """Abandon the change under way. It gets exactly one `Answer`."""
+
+    request: str
+
+
+@dataclass(frozen=True)
+class ShutdownRequested(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class VariablesWithheld(Event):
+    """These hold secrets that are not the config's, such as clients' keys."""
+
+    names: frozenset[str]
+
+
+@dataclass(frozen=True)
+class SurveyedNode:
+    node: Node
+    """Its memory was read before our own engines took any. A GPU that we could not lease is full."""
+    address: str
+    session: str
+    """Names one connection to one agent. A node that was lost comes back with another."""
+    installations: Mapping[str, Mapping[str, Installation]]
+    """By `Revision.engines_key`."""
+
+
+@dataclass(frozen=True)
+class NodesSurveyed(Event):
+    nodes: tuple[SurveyedNode, ...]
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class NodeLost(Event):
+    node: str
+    session: str
+    why: str
+
+
+@dataclass(frozen=True)
+class NodeReported(Event):
+    node: str
+    session: str
+    report: NodeReport
+
+
+@dataclass(frozen=True)
+class GatewayReported(Event):
+    report: GatewayReport
+
+
+@dataclass(frozen=True)
+class LeasesChanged(Event):
+    """The answer to `HoldLeases`, even to one that failed: the GPUs that we now hold."""
+
+    held: frozenset[Device]
+
+
+@dataclass(frozen=True)
+class Planned(Event):
+    job: int
+    result: Result
+
+
+@dataclass(frozen=True)
+class PlanFailed(Event):
+    """The job raised, or its process died."""
+
+    job: int
+    why: str

@@ -1,0 +1,138 @@
+"""The nodes: which may be used, what their agents report and are told, and the GPUs that we hold on them."""
+
+import math
+from dataclasses import replace
+
+from moorage.controller.allocation import HOLDS_MEMORY, Desired, Phase, allocation_of
+from moorage.controller.effects import AssignNode, HoldLeases, SurveyNodes
+from moorage.controller.events import LeasesChanged, NodeLost, NodeReported, NodesSurveyed
+from moorage.controller.lifecycle import kill
+from moorage.controller.problems import knows_engines, measure_capacity
+from moorage.controller.state import NodeState
+from moorage.controller.update import Update
+from moorage.planning.room import Device
+from moorage.spec.node_messages import HAS_PROCESSES, NodeSpec
+
+RESEND_SECONDS = 2
+SURVEY_SOON_SECONDS = 2
+SURVEY_SECONDS = 30
+"""While a replica has no place, in case another job has given GPUs back."""
+
+
+def surveyed(update: Update, event: NodesSurveyed) -> None:
+    state = update.state
+    for found in event.nodes:
+        name, known = found.node.name, state.nodes.get(found.node.name)
+        if known and known.surveyed.session == found.session:
+            # A node that was lost during the survey is in it by mistake, and stays lost.
+            merged = replace(found, installations={**known.surveyed.installations, **found.installations})
+            state.nodes[name] = replace(known, surveyed=merged)
+            continue
+        if known and known.connected:
+            lose(update, NodeLost(event.time, name, known.surveyed.session, "its agent was replaced"))
+        state.nodes[name] = NodeState(found, NodeSpec(0, {}), lost=state.nodes[name].lost if known else None)
+        update.changed_processes[name] = {}
+        if known is None and state.active.number:
+            state.newcomers |= {name}
+            update.record(name, "has joined")
+    state.node_findings, state.refused = event.findings, frozenset()
+    measure_capacity(update)
+
+
+def lose(update: Update, event: NodeLost) -> None:
+    state, name = update.state, event.node
+    node = state.nodes.get(name)
+    if node is None or not node.connected or node.surveyed.session != event.session:
+        return
+    state.nodes[name] = replace(node, lost=event.why, connected=False, report=None, spec=NodeSpec(0, {}))
+    update.changed_processes.pop(name, None)
+    update.record(name, f"lost: {event.why}")
+    state.newcomers -= {name}
+    state.leased = frozenset(gpu for gpu in state.leased if gpu.node != name)
+    state.leasing = state.leasing and frozenset(gpu for gpu in state.leasing if gpu.node != name)
+    for allocation in state.on_device(Device(name)):
+        given_up = replace(allocation, desired=Desired.STOP)
+        if allocation.phase in HOLDS_MEMORY - {Phase.STOPPING, Phase.STUCK}:
+            kill(update, given_up, f"{name} was lost: {event.why}")
+        else:
+            update.put(given_up)
+    update.gpus_changed = True
+    update.place_soon()
+
+
+def reported(update: Update, event: NodeReported) -> None:
+    state, name, report = update.state, event.node, event.report
+    node = state.nodes.get(name)
+    if node is None or not node.connected or node.surveyed.session != event.session:
+        return
+    if node.report and report.version <= node.report.version:
+        return
+    state.nodes[name] = replace(node, report=report)
+    before = node.report.processes if node.report else {}
+    for process, status in report.processes.items():
+        was = before.get(process)
+        if status is was or status == was or (allocation := state.allocations.get(allocation_of(process))) is None:
+            continue
+        update.due_allocations[allocation.id] = None
+        if status.progress and status.progress != (was and was.progress):
+            update.record(allocation.replica.name, f"downloading {status.progress}")
+    if node.lost and not any(status.stage in HAS_PROCESSES for status in report.processes.values()):
+        state.nodes[name] = replace(state.nodes[name], lost=None)
+        state.newcomers |= {name}
+        update.record(name, "is back")
+        update.place_soon()
+
+
+def leases_changed(update: Update, event: LeasesChanged) -> None:
+    state, asked = update.state, update.state.leasing
+    if asked is None:
+        return
+    gained, refused = (asked & event.held) - state.leased, asked - event.held
+    state.leased, state.leasing = asked & event.held, None
+    update.due_devices |= dict.fromkeys(sorted(gained))
+    update.gpus_changed = True
+    if refused:
+        state.refused |= refused
+        state.survey_at = min(state.survey_at, update.now + SURVEY_SOON_SECONDS)
+    for gpu in sorted(refused):
+        for allocation in state.on_device(gpu):
+            update.desire(allocation, Desired.STOP, f"another job holds GPU {gpu.gpu} of {gpu.node}")
+
+
+def tell(update: Update, *, is_tick: bool) -> None:
+    """The effects on the nodes that follow from this step."""
+    state = update.state
+    for name in list(state.nodes) if is_tick else update.changed_processes:
+        node = state.nodes[name]
+        is_behind = node.report is None or node.report.spec_version < node.spec.version
+        if name in update.changed_processes:
+            node = replace(node, spec=NodeSpec(update.next_serial(), update.changed_processes[name], state.withheld))
+        elif not (is_behind and update.now >= node.sent_at + RESEND_SECONDS):
+            continue
+        if node.connected:
+            state.nodes[name] = replace(node, sent_at=update.now)
+            update.effects.append(AssignNode(name, node.surveyed.session, node.spec))
+    if update.gpus_changed and state.leasing is None:
+        _lease(update)
+    if is_tick:
+        _survey_if_due(update)
+
+
+def _lease(update: Update) -> None:
+    state = update.state
+    in_use = (device for device in state.by_device if device.gpu is not None and not state.nodes[device.node].lost)
+    wanted = frozenset(in_use) - state.refused
+    if wanted != state.leased:
+        state.leased, state.leasing = state.leased & wanted, wanted
+        update.effects.append(HoldLeases(wanted))
+
+
+def _survey_if_due(update: Update) -> None:
+    state = update.state
+    revisions = [revision for revision in state.revisions if revision.number]
+    if any(node.connected and not knows_engines(node, each) for node in state.nodes.values() for each in revisions):
+        state.survey_at = min(state.survey_at, update.now + SURVEY_SOON_SECONDS)
+    if update.now >= state.survey_at:
+        is_short = any(state.models[name].unplaced for name in state.short)
+        state.survey_at = update.now + SURVEY_SECONDS if is_short else math.inf
+        update.effects.append(SurveyNodes())

@@ -1,0 +1,81 @@
+"""What a config would change. A dry run and a real change ask the planner the same question."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from moorage.controller.allocation import Desired, Phase, healthiest_first
+from moorage.controller.jobs.rollout import RolloutJob, RolloutPlan, Running
+from moorage.controller.problems import job_base, suits
+from moorage.controller.revision import Revision, changes_between
+from moorage.controller.state import State
+from moorage.spec.change import Change, ChangeKind, Outcome
+from moorage.spec.findings import Code, Finding, error
+from moorage.spec.installation import Installation
+
+
+def preview_job(
+    state: State, revision: Revision, installations: Mapping[str, Mapping[str, Installation]]
+) -> RolloutJob:
+    """For a dry run, as if the change under way were cancelled. `installations` are the revision's, by node."""
+    assumed = state.copy()
+    for name, node in state.nodes.items():
+        if name in installations:
+            found = {**node.surveyed.installations, revision.engines_key: installations[name]}
+            assumed.nodes[name] = replace(node, surveyed=replace(node.surveyed, installations=found))
+    for id_, allocation in state.allocations.items():
+        if state.is_incoming(allocation):
+            assumed.allocations[id_] = replace(allocation, desired=Desired.STOP)
+    assumed.rollout = None
+    return rollout_job(assumed, revision.following(state.active, 0))
+
+
+def rollout_job(state: State, candidate: Revision) -> RolloutJob:
+    running, active = {}, state.active
+    for name in state.by_model:
+        for each in healthiest_first(each for each in state.of_model(name) if each.desired is not Desired.STOP):
+            is_kept = each.desired is Desired.RUN and suits(each, candidate)
+            running[each.id] = Running(each.replica, is_kept, each.is_serving, each.has_failed)
+    stopping = [each for each in state.allocations.values() if each.desired is Desired.STOP]
+    placed = Counter(each.replica.model for each in running.values())
+    serving = Counter(each.replica.model for each in running.values() if each.is_serving)
+
+    def needed(name: str) -> int:
+        """A replica that has no place today does not block a change to something else."""
+        least, model = candidate.models[name].replicas.min, active.models.get(name)
+        is_same = model and active.fingerprints[name] == candidate.fingerprints[name] and model.replicas.min == least
+        stopped = state.rollout.stopped.get(name, 0) if state.rollout else 0
+        return min(least, placed[name] + stopped) if is_same else least
+
+    def minimum(name: str) -> int:
+        return min((each.models[name].replicas.min for each in (active, candidate) if name in each.models), default=0)
+
+    return RolloutJob(
+        **job_base(state, candidate),
+        running=running,
+        leaving={each.id: each.replica for each in stopping if each.phase is not Phase.STUCK},
+        taken=tuple(each.replica for each in stopping if each.phase is Phase.STUCK),
+        needed={name: needed(name) for name in candidate.models},
+        spare={name: serving[name] - minimum(name) for name in placed},
+        lengths={each.replica.model: each.replica.max_model_len for each in running.values() if each.suits},
+    )
+
+
+def outcome_of(active: Revision, candidate: Revision, plan: RolloutPlan, *, allow_restarts: bool) -> Outcome:
+    changes = {change.model: change for change in changes_between(active.config, candidate.config)}
+    top_level = changes[None].keys if None in changes else ()
+    for name in dict.fromkeys(replica.model for replica in plan.rolls):
+        own = changes.get(name, Change(name, ChangeKind.UPDATED))
+        if own.kind is ChangeKind.UPDATED:
+            changes[name] = Change(name, ChangeKind.REPLACED, (*own.keys, *top_level))
+    rolls, restarts = (tuple(sorted(each.name for each in them)) for them in (plan.rolls, plan.restarts))
+    refusal = [_needs_restarts(restarts)] if restarts and not allow_restarts else []
+    in_order = sorted(changes.values(), key=lambda change: change.model or "")
+    return Outcome((*refusal, *plan.findings), tuple(in_order), restarts, rolls=rolls)
+
+
+def _needs_restarts(names: tuple[str, ...]) -> Finding:
+    message = f"there is no room to start the new replicas first, so {', '.join(names)} would have to stop"
+    detail = "Requests to a model with no other replica wait while it restarts."
+    advice = ("pass --allow-restarts", "for later changes, set spare: keep, which leaves room beside the caches")
+    return error(Code.RESTARTS_NEEDED, f"{message}\n{detail}", *advice)

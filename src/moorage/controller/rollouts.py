@@ -1,0 +1,263 @@
+"""A change's life: queued, planned, started beside what serves, and then made active or discarded."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from moorage.controller import answers
+from moorage.controller.admission import displace
+from moorage.controller.allocation import Allocation, Desired, History, Phase
+from moorage.controller.effects import Answer, ShowPlan
+from moorage.controller.errors import unexpected
+from moorage.controller.events import Cancelled, Submitted
+from moorage.controller.findings import corrections_of, failure_of
+from moorage.controller.jobs.rollout import RolloutJob, RolloutPlan
+from moorage.controller.jobs.startup import FirstPlan, StartupJob
+from moorage.controller.lifecycle import deadline_of, retry
+from moorage.controller.previews import outcome_of, rollout_job
+from moorage.controller.problems import allocate, cancel_job, job_base, may_stay, measure_capacity, start_job, still_fit
+from moorage.controller.revision import Revision
+from moorage.controller.routes import is_routed
+from moorage.controller.scaling import Scale
+from moorage.controller.state import Lane, ModelState, Rollout, State
+from moorage.controller.update import Update
+from moorage.spec.change import Outcome
+from moorage.spec.findings import Code, Finding, Severity, Verdict, error, verdict_of
+from moorage.spec.secrets import secret_variables
+
+MAX_PLANS = 8
+"""For one change. It is planned again when a node or a GPU that it counted on is lost."""
+STOPPED = error(Code.SERVER_UNREACHABLE, "the server was stopped before the change was complete")
+
+
+def submit(update: Update, submitted: Submitted) -> None:
+    if update.state.stopping_since is None:
+        update.state.queue += (submitted,)
+    else:
+        update.effects.append(Answer(submitted.request, Outcome((STOPPED,))))
+
+
+def cancel(update: Update, cancelled: Cancelled) -> None:
+    state = update.state
+    if state.rollout and state.active.number:
+        roll_back(update, error(Code.CHANGE_CANCELLED, "the change was cancelled"))
+        update.effects.append(Answer(cancelled.request, Outcome((), applied=True)))
+    else:
+        note = Finding(Code.CHANGE_CANCELLED, Severity.NOTE, "no change is under way, so there is nothing to cancel")
+        update.effects.append(Answer(cancelled.request, Outcome((note,))))
+
+
+def abandon_all(update: Update) -> None:
+    state = update.state
+    if state.rollout:
+        roll_back(update, STOPPED)
+    update.effects += [Answer(each.request, Outcome((STOPPED,))) for each in state.queue]
+    state.queue = ()
+
+
+def advance(update: Update) -> None:
+    """An error in here ends the change, and nothing else."""
+    try:
+        _advance(update)
+    except Exception as cause:  # It is the change's answer, with its place in the code.
+        if update.state.rollout is None:
+            raise
+        roll_back(update, unexpected("changing the config", cause))
+
+
+def _advance(update: Update) -> None:
+    state = update.state
+    if state.rollout is None and state.queue:
+        _begin(update)
+    rollout = state.rollout
+    if rollout is None or Lane.CHANGE in state.jobs:
+        return
+    counted = {name: _counted(state, rollout, name) for name in rollout.needed}
+    failed = (each for name in counted for each in counted[name] if _is_fatal(state, each, counted[name], rollout))
+    if culprit := next(failed, None):
+        roll_back(update, failure_of(state, culprit))
+    elif rollout.needs_plan or any(len(counted[name]) < needed for name, needed in rollout.needed.items()):
+        _plan(update, rollout)
+    elif all(sum(each.is_serving for each in counted[name]) >= needed for name, needed in rollout.needed.items()):
+        _commit(update, rollout)
+
+
+def _counted(state: State, rollout: Rollout, name: str) -> list[Allocation]:
+    """The replicas that the candidate would have of a model."""
+    running = filter(rollout.keeps, state.of_model(name))
+    return [each for each in running if state.is_incoming(each) or may_stay(state, each, rollout.candidate)]
+
+
+def _is_fatal(state: State, allocation: Allocation, counted: list[Allocation], rollout: Rollout) -> bool:
+    if not allocation.has_failed:
+        return False
+    return state.is_incoming(allocation) or sum(not it.has_failed for it in counted) < rollout.needed[allocation.model]
+
+
+def _begin(update: Update) -> None:
+    state = update.state
+    submitted, state.queue = state.queue[0], state.queue[1:]
+    state.revision_count += 1
+    # In two steps, so that an error in `following` has a change to roll back and answer.
+    state.rollout = Rollout(submitted, replace(submitted.revision, number=state.revision_count), Outcome(()))
+    state.rollout = replace(state.rollout, candidate=submitted.revision.following(state.active, state.revision_count))
+    state.withheld |= secret_variables(submitted.revision.config.origin).keys()
+    measure_capacity(update)
+
+
+def _plan(update: Update, rollout: Rollout) -> None:
+    state = update.state
+    if rollout.plans >= MAX_PLANS:
+        message = "the cluster kept changing, so that no plan for the change could be carried out"
+        roll_back(update, error(Code.NODE_LOST, message, "apply it again once the nodes are steady"))
+        return
+    state.rollout = replace(rollout, plans=rollout.plans + 1, needs_plan=False)
+    if state.active.number:
+        start_job(update, Lane.CHANGE, rollout_job(state, rollout.candidate))
+    else:
+        base, policy = job_base(state, rollout.candidate), state.policy
+        job = StartupJob(**base, allow_partial=policy.allow_partial, rehearsal_ram=policy.rehearsal_ram)
+        start_job(update, Lane.CHANGE, job)
+
+
+def accept_first(update: Update, job: StartupJob, first: FirstPlan) -> None:
+    """At start-up nothing serves yet, so the revision is active at once and each model goes live by itself."""
+    state, rollout, plan = update.state, update.state.rollout, first.plan
+    assert rollout
+    findings = (*plan.findings, *state.node_findings)
+    if verdict_of(findings) is Verdict.FAILS:
+        state.rollout = None
+        update.effects.append(Answer(rollout.submitted.request, Outcome(findings)))
+        abandon_all(update)
+    elif not still_fit(state, rollout.candidate, first.added, ()):
+        state.rollout = replace(rollout, needs_plan=True)
+    else:
+        update.effects.append(ShowPlan(replace(plan, findings=findings)))
+        lengths = {replica.model: replica.max_model_len for replica in (*plan.on_demand, *plan.replicas)}
+        _activate(update, replace(rollout, outcome=Outcome(plan.findings), lengths=lengths))
+        allocate(update, state.active, job, first.added)
+        answers.after_startup(update, rollout.submitted.request)
+
+
+def accept(update: Update, job: RolloutJob, plan: RolloutPlan) -> None:
+    state, rollout = update.state, update.state.rollout
+    assert rollout
+    outcome = outcome_of(state.active, rollout.candidate, plan, allow_restarts=rollout.submitted.allow_restarts)
+    if outcome.verdict is Verdict.FAILS:
+        state.rollout = replace(rollout, outcome=outcome)
+        roll_back(update)
+        return
+    # The plan may take the room of these at no cost, which holds only for as long as they do not serve.
+    idle = [id_ for id_ in plan.displaced if id_ in job.running and not job.running[id_].is_serving]
+    has_woken = any(id_ in state.allocations and state.allocations[id_].is_serving for id_ in idle)
+    if has_woken or not still_fit(state, rollout.candidate, plan.added, plan.displaced):
+        state.rollout = replace(rollout, needs_plan=True)
+        return
+    if rollout.needed:  # What an earlier plan rolled is done, or under way.
+        outcome = replace(
+            rollout.outcome, restarts=tuple(dict.fromkeys((*rollout.outcome.restarts, *outcome.restarts)))
+        )
+    awaited = {*rollout.needed, *(each.replica.model for each in plan.added), *_newly_named(state, rollout.candidate)}
+    state.rollout = replace(
+        rollout,
+        outcome=outcome,
+        needed={name: needed for name, needed in job.needed.items() if name in awaited},
+        outgoing=frozenset(plan.outgoing),
+        displaced=frozenset(plan.displaced),
+        lengths=plan.lengths,
+    )
+    for allocation in list(state.allocations.values()):
+        if state.is_incoming(allocation) and allocation.id in state.rollout.outgoing:
+            update.desire(allocation, Desired.YIELD if rollout.submitted.allow_restarts else Desired.REPLACE)
+        elif allocation.has_failed and allocation.id not in state.rollout.outgoing and not rollout.needed:
+            # The operator may have mended the cause.
+            kept = History(allocation.history.last_failure, restarts=allocation.history.restarts)
+            retry(update, replace(allocation, history=replace(kept, has_served=allocation.history.has_served)))
+    allocate(update, rollout.candidate, job, plan.added)
+    for id_ in (id_ for id_ in idle if id_ in state.allocations):
+        displace(update, state.allocations[id_])
+
+
+def _newly_named(state: State, candidate: Revision) -> Iterable[str]:
+    """The models that take over a name, which must not lead to one that is down."""
+    before = state.active.config.models
+    return (
+        name
+        for name, model in candidate.models.items()
+        if name in before and {*model.aliases} - {*before[name].aliases}
+    )
+
+
+def _commit(update: Update, rollout: Rollout) -> None:
+    state, candidate = update.state, rollout.candidate
+    earlier = [each for each in state.allocations.values() if not state.is_incoming(each)]
+    unused = {each.id for each in earlier if each.id in rollout.outgoing or not may_stay(state, each, candidate)}
+    state.previous = state.active
+    _activate(update, rollout)
+    for allocation in earlier:
+        if allocation.id in unused:
+            update.desire(allocation, Desired.REPLACE if allocation.model in candidate.models else Desired.STOP)
+        else:
+            kept = replace(allocation, launch=replace(allocation.launch, model=candidate.models[allocation.model]))
+            update.put(replace(kept, deadline=deadline_of(state, kept)))
+    learned = [each for each in corrections_of(state, candidate) if each.model in rollout.needed]
+    outcome = replace(rollout.outcome, findings=(*learned, *rollout.outcome.findings), applied=True)
+    answers.after_change(
+        update, rollout.submitted.request, outcome, leaving=[it.id for it in earlier if it.id in unused]
+    )
+
+
+def _activate(update: Update, rollout: Rollout) -> None:
+    state, candidate, before = update.state, rollout.candidate, update.state.active
+    state.active, state.rollout = candidate, None
+    # Which replicas are missing changes with time, so status says that as it stands.
+    warnings = (each for each in rollout.outcome.findings if each.severity is Severity.WARNING)
+    state.remarks = tuple(each for each in warnings if each.code is not Code.MODEL_LEFT_OUT)
+    known = {name: state.models.get(name) or ModelState(Scale(0, update.now)) for name in candidate.models}
+    state.models = {
+        name: replace(model, length=rollout.lengths.get(name), left_out=name not in rollout.lengths)
+        for name, model in known.items()
+    }
+    state.short, state.replacing = state.short.intersection(state.models), state.replacing.intersection(state.models)
+    _after_any_end(update, (*before.config.models, *candidate.config.models))
+
+
+def roll_back(update: Update, *why: Finding) -> None:
+    """Discards the candidate's replicas, and nothing else. Those that already serve do so until they are replaced."""
+    state, rollout = update.state, update.state.rollout
+    assert rollout
+    incoming = [(each, is_routed(state, each)) for each in state.allocations.values() if state.is_incoming(each)]
+    state.rollout = None
+    cancel_job(update, Lane.CHANGE)
+    for allocation, is_serving in incoming:
+        if not _adopt(update, allocation):
+            replaced = Desired.YIELD if rollout.submitted.allow_restarts else Desired.REPLACE
+            update.desire(allocation, replaced if is_serving else Desired.STOP)
+    _after_any_end(update, (*state.active.config.models, *rollout.candidate.models))
+    if incoming and why and why[0] is not STOPPED:
+        why = (replace(why[0], message=f"{why[0].message}\nThe earlier config is still in force."), *why[1:])
+    outcome = replace(rollout.outcome, findings=(*why, *rollout.outcome.findings))
+    leaving = [allocation.id for allocation, _ in incoming]
+    answers.after_change(update, rollout.submitted.request, outcome, leaving=leaving, coming=list(rollout.stopped))
+
+
+def _adopt(update: Update, allocation: Allocation) -> bool:
+    """A replica that only moved for the candidate is as good as the one that it replaced."""
+    state, name = update.state, allocation.model
+    if allocation.desired is not Desired.RUN or allocation.phase is not Phase.READY:
+        return False
+    older = [each for each in state.own(name) if each.revision != allocation.revision]
+    if not may_stay(state, allocation, state.active) or any(
+        it.replica.index == allocation.replica.index for it in older
+    ):
+        return False
+    update.put(replace(allocation, launch=replace(allocation.launch, model=state.active.models[name])))
+    return True
+
+
+def _after_any_end(update: Update, models: Iterable[str]) -> None:
+    state = update.state
+    in_use = {mark for each in (state.active, state.previous) if each for mark in each.fingerprints.values()}
+    state.corrections = {mark: correction for mark, correction in state.corrections.items() if mark in in_use}
+    measure_capacity(update)
+    for name in models:
+        update.touch(name)

@@ -1,0 +1,145 @@
+"""The route table that follows from the state."""
+
+import hashlib
+from dataclasses import replace
+
+from moorage.controller.allocation import Allocation
+from moorage.controller.effects import PublishRoutes
+from moorage.controller.state import State
+from moorage.controller.update import Update, engine_key
+from moorage.spec.config import Config, ModelConfig
+from moorage.spec.routes import Endpoint, Route, RouteTable
+
+HOPE_SECONDS = 30
+"""How long requests wait for a model that has lost its place, in case its node comes straight back."""
+RESEND_SECONDS = 2
+
+
+def first_table(config: Config) -> RouteTable:
+    """So that the gateway can answer for every model while the server is still planning."""
+    return RouteTable(1, {name: _from_config(name, model) for name, model in config.models.items()})
+
+
+def is_routed(state: State, allocation: Allocation) -> bool:
+    """A candidate's replica gets requests early only if it is no different, or an old one has made way for it."""
+    if not allocation.is_serving:
+        return False
+    if state.rollout is None or not state.is_incoming(allocation):
+        return True
+    is_same = allocation.fingerprint == state.active.fingerprints.get(allocation.model)
+    return is_same or allocation.model in state.rollout.stopped
+
+
+def publish(update: Update) -> None:
+    """Only the routes of the models that changed are worked out again."""
+    state, table = update.state, update.state.table
+    models, admitting = state.active.config.models, state.stopping_since is None
+    changed = {}
+    for name in (name for name in update.changed_models | update.moved_on if name in models):
+        route = (name not in update.changed_models and _with_moves(update, name)) or _changed_route(update, name)
+        if route is not table.routes.get(name) and route != table.routes.get(name):
+            changed[name] = route
+    is_new = state.active is not update.earlier.active
+    if changed or is_new or update.draining != table.draining or admitting != table.admitting:
+        routes = {**table.routes, **changed}
+        # A gateway may skip a table, so a crash is in each until all have had it.
+        earlier = () if state.gateways_have(table.version) else table.crashed
+        state.table = RouteTable(
+            table.version + 1,
+            {name: routes[name] for name in models} if is_new else routes,
+            frozenset(update.draining),
+            frozenset((*earlier, *update.crashed)),
+            admitting,
+        )
+    is_overdue = update.now >= state.published_at + RESEND_SECONDS
+    if state.table is not table or (is_overdue and not state.gateways_have(table.version)):
+        state.published_at = update.now
+        update.effects.append(PublishRoutes(state.table))
+
+
+def _with_moves(update: Update, name: str) -> Route | None:
+    """While a model has endpoints, a replica that comes or goes changes nothing else. None when it has none."""
+    state, route, moved = update.state, update.state.table.routes[name], update.moved_on[name]
+    was, now = (
+        [each for id_ in dict.fromkeys(moved.values()) if (each := it.allocations.get(id_)) and is_routed(it, each)]
+        for it in (update.earlier, state)
+    )
+    staying = tuple([each for each in route.endpoints if each.id not in moved]) if was else route.endpoints
+    if not (staying and route.max_model_len):
+        return None
+    if not (was or now):
+        return route
+    length = min([route.max_model_len, *(each.launch.replica.max_model_len for each in now)])
+    return replace(route, endpoints=(*staying, *(_endpoint(state, each) for each in now)), max_model_len=length)
+
+
+def _changed_route(update: Update, name: str) -> Route:
+    state = update.state
+    model, before = state.active.config.models[name], state.table.routes.get(name)
+    route = _from_config(name, model)
+    if name not in state.models:
+        return route
+    routed = [each for each in state.of_model(name) if is_routed(state, each)]
+    known = {endpoint.id: endpoint for endpoint in before.endpoints} if before else {}
+    route = replace(route, endpoints=tuple(known.get(each.process_id) or _endpoint(state, each) for each in routed))
+    with update.contained(name):
+        if routed and not state.models[name].has_served:
+            update.set_model(name, has_served=True)
+        elif known and not routed:
+            update.set_model(name, hope_until=update.now + HOPE_SECONDS)
+        return _with_prospects(state, route, routed, update.now)
+    return route
+
+
+def _from_config(name: str, model: ModelConfig) -> Route:
+    endpoints: tuple[Endpoint, ...] = ()
+    if model.url:
+        # It keeps its id, and so its open requests, for as long as it is the same server.
+        digest = hashlib.sha256(repr((model.url, model.api_key, model.model)).encode()).hexdigest()[:16]
+        endpoints = (Endpoint(f"{name}@{digest}", name, model.url, model.api_key, model.model or name),)
+    return Route(
+        name,
+        endpoints,
+        is_external=model.url is not None,
+        aliases=model.aliases,
+        adapters=tuple(model.adapters),
+        defaults=model.defaults,
+        max_ongoing_requests=model.max_ongoing_requests,
+        resume_streams=model.resume_streams,
+        queue_seconds=model.timeouts.queue,
+    )
+
+
+def _endpoint(state: State, allocation: Allocation) -> Endpoint:
+    url, key = f"http://{allocation.address}/v1", engine_key(state, allocation)
+    return Endpoint(allocation.process_id, allocation.replica.name, url, key, allocation.model)
+
+
+def _with_prospects(state: State, route: Route, routed: list[Allocation], now: float) -> Route:
+    name = route.name
+    model, chat, on_demand = (
+        state.models[name],
+        state.active.shapes[name].chat,
+        not state.active.models[name].replicas.min,
+    )
+    is_making_way = state.rollout is not None and name in state.rollout.stopped
+    own = state.own(name) if not routed else []
+    if own and all(each.has_failed for each in own) and not is_making_way:
+        # The cause may name paths and hosts, so it is for `status` and not for clients.
+        worth_waiting, why = False, "its engine keeps failing; `moorage status` says why"
+    elif routed or own or is_making_way:
+        worth_waiting = on_demand or model.has_served
+        why = "it is restarting" if model.has_served and not on_demand else "it is loading"
+    else:
+        worth_waiting = on_demand or now < model.hope_until
+        why = "there is no room to start it" if model.unplaced else "it is being placed"
+    coming = (each.launch.replica.max_model_len for each in routed or own)
+    return replace(
+        route,
+        max_model_len=min(coming, default=model.length),
+        opens_thought=chat.opens_thought,
+        thinking_switch=chat.thinking_switch,
+        why_unavailable=why,
+        worth_waiting=worth_waiting,
+        required=not (on_demand or model.left_out or is_making_way),
+    )

@@ -1,0 +1,120 @@
+"""The state as `moorage status` shows it. Any thread may ask, since a state never changes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import count, islice
+
+from moorage.controller.admission import why_waiting
+from moorage.controller.allocation import HOLDS_MEMORY, Allocation, Desired, Phase
+from moorage.controller.answers import is_coming, is_leaving
+from moorage.controller.findings import findings_of
+from moorage.controller.lifecycle import is_drained, neighbour_in, open_requests
+from moorage.controller.state import Lane, State
+from moorage.spec import status
+from moorage.spec.cluster import Cluster
+from moorage.spec.routes import Load
+
+_SHOWN = {
+    Phase.DOWNLOADING: status.State.DOWNLOADING,
+    Phase.WAITING: status.State.PENDING,
+    Phase.STARTING: status.State.STARTING,
+    Phase.READY: status.State.READY,
+    Phase.DRAINING: status.State.DRAINING,
+    Phase.STOPPING: status.State.RESTARTING,
+    Phase.STUCK: status.State.FAILED,
+    Phase.BACKOFF: status.State.RESTARTING,
+    Phase.FAILED: status.State.FAILED,
+}
+
+
+def status_of(state: State, loads: Mapping[str, Load], why_unplanned: str = "being planned") -> status.Status:
+    """`loads` are the gateways' own, which are fresher than their last reports."""
+    replicas = [_replica(state, allocation) for allocation in state.allocations.values()]
+    models = []
+    for name, model in state.active.config.models.items():
+        wanted = state.models[name].scale.count if name in state.models else 1 if model.url else model.replicas.min
+        load = loads.get(name, Load())
+        models.append(
+            status.ModelStatus(name, wanted, len(state.table.routes[name].endpoints), load.ongoing, load.queued)
+        )
+        if not model.url and state.stopping_since is None:
+            replicas += _pending(state, name, why_unplanned)
+    replicas.sort(key=lambda replica: (replica.model, replica.index))
+    key = state.active.engines_key
+    nodes = (
+        replace(node.surveyed.node, installations=node.surveyed.installations.get(key, {}))
+        for node in state.nodes.values()
+        if not node.lost
+    )
+    findings, change = tuple(findings_of(state)), _change(state)
+    return status.Status(findings, tuple(models), tuple(replicas), Cluster(tuple(nodes)), change)
+
+
+def _replica(state: State, allocation: Allocation) -> status.ReplicaStatus:
+    replica, shown = allocation.replica, _SHOWN[allocation.phase]
+    if allocation.phase is Phase.STOPPING and allocation.desired is not Desired.RUN:
+        shown = status.State.DRAINING
+    elif allocation.phase is Phase.FAILED and allocation.needs_repair:
+        shown = status.State.RESTARTING
+    statuses = [found for node in allocation.nodes if (found := state.status_on(node, allocation))]
+    pids = tuple(pid for each in statuses for pid in each.pids) if allocation.phase in HOLDS_MEMORY else ()
+    tokens = statuses[0].measured.kv_cache_tokens if pids and statuses[0].measured else None
+    reason = _reason(state, allocation)
+    return status.ReplicaStatus(
+        replica.model, replica.index, shown, reason, replica, allocation.history.restarts, pids, tokens
+    )
+
+
+def _reason(state: State, allocation: Allocation) -> str | None:
+    match allocation.phase:
+        case Phase.DOWNLOADING:
+            statuses = (state.status_on(node, allocation) for node in allocation.nodes)
+            return ", ".join(dict.fromkeys(each.progress for each in statuses if each and each.progress)) or None
+        case Phase.WAITING:
+            return why_waiting(state, allocation)
+        case Phase.READY if allocation.desired is not Desired.RUN:
+            return "serving until it is replaced"
+        case Phase.DRAINING if requests := open_requests(state, allocation):
+            return f"requests still open: {requests}"
+        case Phase.DRAINING if is_drained(state, allocation) and (
+            it := neighbour_in(state, allocation, Phase.STARTING)
+        ):
+            return f"waiting for {it.replica.name} to start on its GPU"
+    return allocation.reason
+
+
+def _pending(state: State, name: str, why_unplanned: str) -> list[status.ReplicaStatus]:
+    """The replicas that have no place."""
+    if name not in state.models:
+        used, missing, why = set[int](), state.active.models[name].replicas.min, why_unplanned
+    elif name in state.short:
+        own, unplaced = state.own(name), state.models[name].unplaced
+        used, missing = {each.replica.index for each in own}, state.wanted(name) - len(own)
+        why = unplaced.message.replace("\n", ". ") if unplaced else "being planned"
+    else:
+        return []
+    free = (index for index in count() if index not in used)
+    return [status.ReplicaStatus(name, index, status.State.PENDING, why, None) for index in islice(free, missing)]
+
+
+def _change(state: State) -> status.ChangeStatus | None:
+    if not state.active.number or not (state.rollout or any(not each.is_startup for each in state.settling)):
+        return None
+    return status.ChangeStatus(tuple(dict.fromkeys(_awaited(state))), len(state.queue))
+
+
+def _awaited(state: State) -> Iterator[str]:
+    def doing(allocation: Allocation) -> str:
+        shown = _replica(state, allocation)
+        return f"{allocation.replica.name} is {shown.state}" + (f": {shown.reason}" if shown.reason else "")
+
+    if rollout := state.rollout:
+        if Lane.CHANGE in state.jobs:
+            yield "the change is being planned"
+        for allocation in (each for name in rollout.needed for each in state.of_model(name)):
+            if (rollout.keeps(allocation) and not allocation.is_serving) or is_leaving(state, allocation.id):
+                yield doing(allocation)
+    for settling in (each for each in state.settling if not each.is_startup):
+        yield from (doing(state.allocations[id_]) for id_ in settling.leaving if is_leaving(state, id_))
+        for name in (name for name in settling.coming if is_coming(state, name)):
+            yield from [doing(each) for each in state.own(name) if not each.is_serving] or [f"{name} is being placed"]

@@ -1,0 +1,200 @@
+"""One step's copy of the state, with its effects and what is still to be looked at."""
+
+import hmac
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+from moorage.controller.allocation import HOLDS_MEMORY, Allocation, Desired, Phase
+from moorage.controller.effects import Effect, Record
+from moorage.controller.errors import unexpected
+from moorage.controller.state import State
+from moorage.planning.room import Device
+from moorage.spec.findings import Code
+from moorage.spec.node_messages import Goal, ProcessSpec
+
+K = TypeVar("K")
+
+
+class Update:
+    """Allocations change only through `put` and `remove`, which keep the indexes and the nodes' specs in step.
+
+    The dicts that say what is due are ordered sets, so that a step never depends on how strings are hashed.
+    """
+
+    def __init__(self, state: State, now: float) -> None:
+        self.state, self.now = state.copy(), now
+        self.effects: list[Effect] = []
+        self.due_allocations: dict[str, None] = {}
+        self.due_models: dict[str, None] = {}
+        self.due_devices: dict[Device, None] = {}
+        """Those on which a waiting allocation may now be able to start."""
+        self.changed_models: dict[str, None] = {}
+        """Those whose route may differ in any way."""
+        self.moved_on: dict[str, dict[str, str]] = {}
+        """For each model, the process ids and allocations that have only changed their phase."""
+        self.earlier = state
+        self.changed_processes: dict[str, dict[str, ProcessSpec]] = {}
+        """The new processes of each node whose spec has changed."""
+        self.draining = set(state.table.draining)
+        self.crashed: set[str] = set()
+        self.gpus_changed = False
+        self.raised: set[str] = set()
+
+    def next_serial(self) -> int:
+        self.state.serial += 1
+        return self.state.serial
+
+    def record(self, subject: str, text: str) -> None:
+        self.effects.append(Record(subject, text))
+
+    def touch(self, model: str) -> None:
+        self.due_models[model] = self.changed_models[model] = None
+        self.due_devices |= dict.fromkeys(self.state.held_up.pop(model, ()))
+
+    def set_model(self, name: str, **changes: object) -> None:
+        self.state.models[name] = replace(self.state.models[name], **changes)  # type: ignore[arg-type]
+
+    def place_soon(self) -> None:
+        self.state.place_at = min(self.state.place_at, self.now)
+
+    @contextmanager
+    def contained(self, model: str) -> Iterator[None]:
+        """An error in a model's part of a step marks that model, and the step goes on with the others.
+
+        What the part had already done stays, since each `put` leaves the state whole.
+        """
+        try:
+            yield
+        except Exception as cause:  # noqa: BLE001  It becomes the model's finding, with its place in the code.
+            finding = unexpected(f"managing {model}", cause, model)
+            if self.state.errors.get(model) != finding:
+                self.record(model, finding.message.replace("\n", ". "))
+            self.state.errors[model] = finding
+            self.raised.add(model)
+
+    def put(self, allocation: Allocation) -> None:
+        state, id_ = self.state, allocation.id
+        before, specs = state.allocations.get(id_), _processes(state, allocation)
+        if before is None:
+            state.by_model[allocation.model] = (*state.by_model.get(allocation.model, ()), id_)
+            for device in allocation.demand:
+                state.by_device[device] = (*state.by_device.get(device, ()), id_)
+            self.gpus_changed = True
+        state.allocations[id_] = allocation
+        self._account(before, allocation, specs)
+        self.due_allocations[id_] = None
+
+    def remove(self, allocation: Allocation) -> None:
+        state, id_ = self.state, allocation.id
+        del state.allocations[id_]
+        _drop(state.by_model, allocation.model, id_)
+        for device in allocation.demand:
+            _drop(state.by_device, device, id_)
+        self._account(allocation, None, {})
+        self.gpus_changed = True
+        self.place_soon()
+
+    def desire(self, allocation: Allocation, desired: Desired, reason: str | None = None) -> None:
+        if desired.value > allocation.desired.value:
+            self.put(replace(allocation, desired=desired))
+            if reason:
+                self.record(allocation.replica.name, reason)
+
+    def processes_of(self, node: str) -> dict[str, ProcessSpec]:
+        """To be changed. They are sent at the end of the step."""
+        if node not in self.changed_processes:
+            self.changed_processes[node] = dict(self.state.nodes[node].spec.processes)
+        return self.changed_processes[node]
+
+    def _account(self, before: Allocation | None, after: Allocation | None, specs: dict[str, ProcessSpec]) -> None:
+        state, either = self.state, after or before
+        assert either
+        held_before, holds = (each is not None and each.phase in HOLDS_MEMORY for each in (before, after))
+        for device, size in either.demand.items() if held_before != holds else ():
+            state.held[device] = state.held.get(device, 0) + (size if holds else -size)
+        if not (before and after and (before.phase, before.desired) == (after.phase, after.desired)):
+            self._note_model(either, before, after)
+            self._note_endpoint(before, after)
+            self._note_devices(either)
+        if (needs_repair := bool(after and after.needs_repair)) != bool(before and before.needs_repair):
+            others = tuple(id_ for id_ in state.to_repair if id_ != either.id)
+            state.to_repair = (*others, either.id) if needs_repair else others
+        for node in either.nodes:
+            self._assign(node, before.process_id if before else None, specs.get(node))
+
+    def _note_model(self, either: Allocation, before: Allocation | None, after: Allocation | None) -> None:
+        """A model's counts rest on phases only while it is replaced, so most moves need no look at its siblings."""
+        state, name = self.state, either.model
+        if before and after and before.desired is after.desired and name not in state.replacing:
+            self.moved_on.setdefault(name, {})[before.process_id] = before.id
+            self.due_devices |= dict.fromkeys(state.held_up.pop(name, ()))
+        else:
+            self.touch(name)
+
+    def _note_devices(self, allocation: Allocation) -> None:
+        """RAM is shared by all of a node's allocations, so it is looked at only while one waits for some."""
+        self.due_devices |= dict.fromkeys(allocation.gpus or allocation.demand)
+        if awaited := [device for device in allocation.demand if device in self.state.short_of_ram]:
+            self.due_devices |= dict.fromkeys(awaited)
+            self.state.short_of_ram = self.state.short_of_ram.difference(awaited)
+
+    def _note_endpoint(self, before: Allocation | None, after: Allocation | None) -> None:
+        if before:
+            self.draining.discard(before.process_id)
+        if after and after.phase is Phase.DRAINING:
+            self.draining.add(after.process_id)
+        # A node that is cut off stops its own engines, which is no request's doing.
+        has_crashed = after and after.failure and after.failure.code is not Code.NODE_LOST
+        if after and after.phase is Phase.STOPPING and after.address and has_crashed:
+            self.crashed.add(after.process_id)
+
+    def _assign(self, node: str, old_id: str | None, spec: ProcessSpec | None) -> None:
+        processes = self.changed_processes.get(node, self.state.nodes[node].spec.processes)
+        if old_id and old_id in processes and (spec is None or spec.id != old_id):
+            del self.processes_of(node)[old_id]
+        if spec and processes.get(spec.id) != spec and self.state.nodes[node].lost is None:
+            self.processes_of(node)[spec.id] = spec
+
+
+def engine_key(state: State, allocation: Allocation) -> str:
+    return hmac.new(state.policy.secret.encode(), allocation.process_id.encode(), "sha256").hexdigest()[:40]
+
+
+def _processes(state: State, allocation: Allocation) -> dict[str, ProcessSpec]:
+    """What each of its nodes should do for it."""
+    match allocation.phase:
+        case Phase.BACKOFF | Phase.FAILED:
+            return {}
+        case Phase.DOWNLOADING | Phase.WAITING:
+            goal = Goal.DOWNLOAD
+        case Phase.STOPPING | Phase.STUCK:
+            goal = Goal.STOP if allocation.gently else Goal.KILL
+        case _:
+            goal = Goal.RUN
+    parts, port, key = allocation.parts, allocation.group_port, engine_key(state, allocation)
+    leader = (state.nodes[parts[0].node].surveyed.address, port) if port else None
+    follower_goal = Goal.DOWNLOAD if goal is Goal.RUN and leader is None else goal
+    return {
+        part.node: ProcessSpec(
+            allocation.process_id,
+            follower_goal if rank else goal,
+            allocation.launch,
+            part,
+            key,
+            len(parts),
+            rank,
+            leader if rank else None,
+        )
+        for rank, part in enumerate(parts)
+    }
+
+
+def _drop(index: dict[K, tuple[str, ...]], key: K, id_: str) -> None:
+    ids = index[key]
+    at = ids.index(id_)
+    if len(ids) > 1:
+        index[key] = ids[:at] + ids[at + 1 :]
+    else:
+        del index[key]

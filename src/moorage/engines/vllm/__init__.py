@@ -1,0 +1,1 @@
+"""vLLM. `releases` holds all that differs between its releases."""

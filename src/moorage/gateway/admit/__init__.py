@@ -1,0 +1,1 @@
+"""Takes a request in: its connection, its key and its body."""

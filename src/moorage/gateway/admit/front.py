@@ -1,0 +1,82 @@
+"""The front of the gateway: every request is looked up, checked, answered and accounted for here."""
+
+import logging
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from moorage.gateway.admit.access import Access
+from moorage.gateway.admit.guard import Needs, admit
+from moorage.gateway.context import REQUEST_ID, RequestContext
+from moorage.gateway.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Handler:
+    method: str
+    needs: Needs
+    respond: Callable[[RequestContext], Awaitable[web.StreamResponse]]
+
+
+class Front:
+    def __init__(
+        self, handlers: Mapping[str, Handler], access: Access, on_end: Sequence[Callable[[RequestContext], None]]
+    ) -> None:
+        """A path that ends in `*` is a prefix."""
+        self._handlers, self._access, self._on_end = handlers, access, on_end
+        self._prefixes = [path for path in handlers if path.endswith("*")]
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        context = RequestContext(request)
+        try:
+            response = await self._answer(context)
+            if not response.prepared:
+                context.status = response.status
+                response.headers[REQUEST_ID] = context.id
+            return response
+        finally:
+            context.seconds = time.monotonic() - context.started
+            for account in self._on_end:
+                account(context)
+
+    async def _answer(self, context: RequestContext) -> web.StreamResponse:
+        request = context.request
+        context.route = request.path if request.path in self._handlers else self._by_prefix(request.path)
+        handler = self._handlers.get(context.route or "")
+        try:
+            context.client = admit(request, handler.needs if handler else Needs.KEY, self._access)
+            if handler is None:
+                raise ApiError(404, "unknown_route", _no_such_route(request.path, self._handlers))
+            if request.method != handler.method and (request.method, handler.method) != ("HEAD", "GET"):
+                message = f"This route takes {handler.method}."
+                raise ApiError(405, "method_not_allowed", message, headers={"Allow": handler.method})
+            return await handler.respond(context)
+        except ApiError as refusal:
+            context.error = refusal.code
+            return refusal.response()
+        except ConnectionError:
+            return web.Response(status=context.status)  # Never sent: the client has left.
+        except Exception as cause:
+            if request.writer.output_size:
+                raise
+            # All but its message is logged, since that may quote a prompt.
+            frames = "".join(traceback.format_tb(cause.__traceback__))
+            log.error("%s in request %s\n%s", type(cause).__name__, context.id, frames)
+            context.error = "internal_error"
+            return ApiError(500, context.error, "The gateway failed on this request. Its log has more.").response()
+
+    def _by_prefix(self, path: str) -> str | None:
+        return next((prefix for prefix in self._prefixes if path.startswith(prefix[:-1])), None)
+
+
+def _no_such_route(path: str, handlers: Mapping[str, Handler]) -> str:
+    """The usual cause is a base URL with no /v1, or with two."""
+    meant = next(
+        (other for other in (f"/v1{path}", path.removeprefix("/v1"), path.rstrip("/")) if other in handlers), None
+    )
+    return f"There is no route {path[:200]!r}." + (f" Did you mean {meant!r}?" if meant else "")

@@ -1,0 +1,62 @@
+"""The first check: who is asking, and may they be here."""
+
+from enum import Enum, auto
+from functools import lru_cache
+
+from aiohttp import hdrs, web
+
+from moorage.gateway.admit.access import ADMIN, ANYONE, Access, Client, is_loopback
+from moorage.gateway.errors import ApiError
+
+
+class Needs(Enum):
+    NOTHING = auto()
+    KEY = auto()
+    """Any key or the admin token, on a server that has keys."""
+    ADMIN_TOKEN = auto()
+
+
+def admit(request: web.BaseRequest, needs: Needs, access: Access) -> Client:
+    if needs is Needs.NOTHING:
+        return ANYONE
+    headers = request.headers
+    scheme, _, secret = headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    client = access.identify(secret.strip() if scheme.lower() == "bearer" else headers.get("X-Api-Key", ""))
+    if needs is Needs.ADMIN_TOKEN:
+        _refuse_other_origins(request)
+        if client is None:
+            raise _unauthorized("This route needs the admin token, sent as `Authorization: Bearer TOKEN`.")
+        if client is not ADMIN:
+            raise ApiError(403, "admin_token_required", "This route needs the admin token, not a client's key.")
+    if client:
+        return client
+    if access.needs_key:
+        raise _unauthorized("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+    _refuse_other_origins(request)
+    # A page can point its own name at 127.0.0.1, and so be of the same origin. Its name gives it away.
+    if access.local_only and not _names_this_machine(headers.get(hdrs.HOST, "localhost")):
+        message = "A server with no keys answers only to localhost. Start it with keys or --allow-unauthenticated."
+        raise ApiError(403, "host_not_allowed", message)
+    return ANYONE
+
+
+def _refuse_other_origins(request: web.BaseRequest) -> None:
+    """Browsers say where a request comes from, and a page cannot change that. Other clients say nothing."""
+    headers = request.headers
+    if site := headers.get("Sec-Fetch-Site"):
+        is_foreign = site not in ("same-origin", "none")
+    else:
+        origin = headers.get(hdrs.ORIGIN)
+        is_foreign = origin is not None and origin.partition("://")[2] != headers.get(hdrs.HOST)
+    if is_foreign:
+        raise ApiError(403, "origin_not_allowed", "A web page from another origin cannot use this server.")
+
+
+@lru_cache(maxsize=16)
+def _names_this_machine(host: str) -> bool:
+    name, _, port = host.rpartition(":")
+    return is_loopback(name if port.isdigit() else host)
+
+
+def _unauthorized(message: str) -> ApiError:
+    return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})

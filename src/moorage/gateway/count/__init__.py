@@ -1,0 +1,1 @@
+"""Accounts for requests: to the metrics, the access log and the controller."""

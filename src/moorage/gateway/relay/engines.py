@@ -1,0 +1,101 @@
+"""The connections to engines, and what is open on each."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import lru_cache
+from weakref import WeakSet
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from moorage.gateway.route.pools import Upstream
+from moorage.spec.routes import Endpoint
+
+CONNECT_SECONDS = 5
+KEEP_ALIVE_SECONDS = 3
+"""vLLM closes an idle connection after 5, and a request sent at that moment would be lost."""
+
+_ANTHROPIC_HEADERS = ("anthropic-version", "anthropic-beta")
+
+
+class Way(Enum):
+    """In which an engine fails a request."""
+
+    BROKE = auto()
+    HUNG = auto()
+    REPORTED = auto()
+    """With an error status or an error event."""
+
+
+class EngineError(Exception):
+    """An engine did not finish an answer. The message says how, as in "its connection broke"."""
+
+    def __init__(
+        self, how: str, *, blameless: bool = False, way: Way = Way.BROKE, answer: web.Response | None = None
+    ) -> None:
+        super().__init__(how)
+        self.blameless = blameless
+        """The engine was broken before the request came."""
+        self.way = way
+        self.answer = answer
+
+
+@dataclass
+class Link:
+    """An endpoint that has requests open."""
+
+    heard_at: float
+    """When it last sent anything, or went from idle to busy."""
+    deadlines: set[asyncio.Timeout] = field(default_factory=set)
+
+
+class Engines:
+    def __init__(self) -> None:
+        self.explained: WeakSet[Upstream] = WeakSet()
+        """Those whose failure a request has been blamed for."""
+        self._links: dict[Upstream, Link] = {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "moorage"},
+            read_bufsize=2**14,  # What is read ahead of a slow client.
+        )
+
+    def post(self, endpoint: Endpoint, request: web.BaseRequest, body: bytes) -> Awaitable[aiohttp.ClientResponse]:
+        """The client's headers stay behind, and with them its key, but for those that pick a version of the API."""
+        headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
+        if request.path.startswith("/v1/messages"):
+            headers |= {name: request.headers[name] for name in _ANTHROPIC_HEADERS if name in request.headers}
+        url = _url_of(endpoint.url, request.path)
+        return self._session.post(url, data=body, headers=headers, allow_redirects=False)
+
+    def watch(self, upstream: Upstream, deadline: asyncio.Timeout, now: float) -> Link:
+        """The deadline passes if the upstream is lost: a frozen engine sends no reset."""
+        link = self._links.get(upstream) or self._links.setdefault(upstream, Link(now))
+        link.deadlines.add(deadline)
+        if upstream.is_lost:
+            self.abort([upstream])
+        return link
+
+    def unwatch(self, upstream: Upstream, link: Link, deadline: asyncio.Timeout) -> None:
+        link.deadlines.discard(deadline)
+        if not link.deadlines:
+            del self._links[upstream]
+
+    def abort(self, lost: Iterable[Upstream]) -> None:
+        for link in filter(None, map(self._links.get, lost)):
+            for deadline in link.deadlines:
+                if deadline.when() is None:
+                    deadline.reschedule(0)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+@lru_cache(maxsize=4096)
+def _url_of(base: str, path: str) -> URL:
+    return URL(base + path.removeprefix("/v1") if path.startswith("/v1/") else base.removesuffix("/v1") + path)

@@ -1,0 +1,57 @@
+"""Server-sent events, as engines write them."""
+
+import re
+from collections.abc import Iterator
+
+import orjson
+
+from moorage.gateway.admit.bodies import Json
+
+DONE = b"data: [DONE]\n\n"
+
+_EVENT = re.compile(rb".*?\n\r?\n", re.DOTALL)
+_DATA = re.compile(rb"^data:(.*)$", re.MULTILINE)
+
+
+def split_off_unfinished(data: bytes) -> tuple[bytes, bytes]:
+    """Only whole events go to the client, so that a stream can always be continued or closed after them."""
+    end = max((data.rfind(gap) + len(gap) for gap in (b"\n\n", b"\n\r\n") if gap in data), default=0)
+    return data[:end], data[end:]
+
+
+def read_events(data: bytes) -> Iterator[tuple[bytes, Json | None]]:
+    """Each event, with its JSON object if it has one: comments and `[DONE]` do not."""
+    for event in _EVENT.findall(data):
+        try:
+            payload = orjson.loads(b"\n".join(_DATA.findall(event)))
+        except orjson.JSONDecodeError:
+            payload = None
+        yield event, payload if isinstance(payload, dict) else None
+
+
+def event_of(payload: Json) -> bytes:
+    return b"data: " + orjson.dumps(payload) + b"\n\n"
+
+
+def choices_of(chunk: Json) -> list[Json]:
+    choices = chunk.get("choices")
+    return [choice for choice in choices if isinstance(choice, dict)] if isinstance(choices, list) else []
+
+
+def text_of(choice: Json) -> str:
+    text = choice.get("text") or (choice.get("delta") or {}).get("content")
+    return text if isinstance(text, str) else ""
+
+
+def cut_at_failure(data: bytes) -> tuple[bytes, Json | None]:
+    """The events before the first in which the engine says that it failed or refuses, and that event."""
+    sound = b""
+    for event, payload in read_events(data):
+        if payload and (
+            payload.get("error")
+            or payload.get("type") == "error"
+            or any(choice.get("finish_reason") in ("abort", "error") for choice in choices_of(payload))
+        ):
+            return sound, payload
+        sound += event
+    return data, None

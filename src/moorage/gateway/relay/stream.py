@@ -1,0 +1,93 @@
+"""The client's end of a stream, which may outlive several engines."""
+
+import time
+from collections.abc import Awaitable
+
+from aiohttp import StreamReader, web
+
+from moorage.gateway import limits
+from moorage.gateway.admit.bodies import Json
+from moorage.gateway.context import REQUEST_ID, RequestContext
+from moorage.gateway.count.counters import Counters
+from moorage.gateway.errors import ApiError
+from moorage.gateway.paths import INFERENCE_PATHS
+from moorage.gateway.relay.engines import EngineError, Link, Way
+from moorage.gateway.relay.sse import cut_at_failure, event_of, split_off_unfinished
+from moorage.gateway.resume.splice import Splice
+from moorage.gateway.resume.transcript import Transcript
+
+# The last one stops nginx from holding the stream back.
+_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Stream:
+    """It sends no header before its first event, so until then any request can be tried again."""
+
+    def __init__(self, context: RequestContext, counters: Counters, *, keep: bool) -> None:
+        self.response = web.StreamResponse(headers={**_HEADERS, REQUEST_ID: context.id})
+        self.transcript = Transcript(limits.MAX_TRANSCRIPT_BYTES if keep else 0)
+        self.has_begun = False
+        self._context, self._counters = context, counters
+        self._dialect = INFERENCE_PATHS[context.request.path]
+        self._writer = context.request.writer
+        self._last = b""
+        self._was_refused = False
+
+    @property
+    def is_over(self) -> bool:
+        return self._was_refused or self._dialect.last_event.search(self._last) is not None
+
+    async def pass_on(self, source: StreamReader, link: Link, splice: Splice | None) -> None:
+        """Returns when the stream is over, and raises if the engine stops short of that."""
+        unfinished, sent_at, failure = b"", 0.0, None
+        while events := await source.readany():
+            now = link.heard_at = time.monotonic()
+            if unfinished or not events.endswith(b"\n\n"):
+                events, unfinished = split_off_unfinished(unfinished + events)
+            if events.find(b'"error"') >= 0 or events.find(b'"abort"') >= 0:  # On bytes, `in` is slower.
+                events, failure = cut_at_failure(events)
+            if splice:
+                events = splice.rewrite(events)
+            if events:
+                if sent_at:
+                    self._counters.between_tokens.observe(now - sent_at)
+                sent_at = now
+                await self.send(events)
+            if failure or (splice and splice.is_over):
+                break
+        if failure and not self.is_over:
+            await self._pass_on_refusal(failure)
+        if not self.is_over:
+            raise EngineError("its stream stopped short")
+
+    def send(self, events: bytes) -> Awaitable[None]:
+        """It runs for every token, so it hands over the writer's own coroutine rather than wrap it."""
+        # Noted first: once `write` is called the bytes are on their way, even if the wait for room is cut short.
+        self.transcript.add(events)
+        self._context.tail, self._last = (self._last, events), events
+        return self._writer.write(events) if self.has_begun else self._begin(events)
+
+    async def _begin(self, events: bytes) -> None:
+        context, self.has_begun = self._context, True
+        context.status, context.first_token_seconds = 200, time.monotonic() - context.started
+        self._counters.first_token.observe(context.first_token_seconds)
+        await self.response.prepare(context.request)
+        await self._writer.write(events)
+
+    async def fail(self, error: ApiError) -> None:
+        self._context.error = error.code
+        # Anthropic's clients look for the event's name and `type`; OpenAI's, for `error`.
+        typed = {"type": "error", "code": error.code, "message": str(error)} if self._dialect.names_events else {}
+        await self._send_error(typed | error.to_dict())
+
+    async def _pass_on_refusal(self, failure: Json) -> None:
+        """An error with a 4xx code is about the request, and any engine would give it."""
+        error = failure["error"] if isinstance(failure.get("error"), dict) else {"message": failure.get("error")}
+        code = error.get("code")
+        if not (isinstance(code, int) and code < 500):
+            raise EngineError(f"it said: {error.get('message') or 'aborted'!s:.300}".rstrip("."), way=Way.REPORTED)
+        self._was_refused, self._context.error = True, "engine_refused"
+        await self._send_error(failure)
+
+    async def _send_error(self, payload: Json) -> None:
+        await self.send((b"event: error\n" if self._dialect.names_events else b"") + event_of(payload))

@@ -1,0 +1,1 @@
+"""Retries a request, or continues its stream, when its engine fails."""

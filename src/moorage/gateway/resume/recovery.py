@@ -1,0 +1,104 @@
+"""What becomes of a request whose engine failed: it is tried again, closed as it is, or given up."""
+
+import asyncio
+
+from aiohttp import web
+
+from moorage.gateway.admit.bodies import Json
+from moorage.gateway.context import RequestContext
+from moorage.gateway.errors import ApiError
+from moorage.gateway.paths import CHAT, COMPLETIONS
+from moorage.gateway.relay.engines import EngineError, Engines, Way
+from moorage.gateway.relay.sse import DONE
+from moorage.gateway.relay.stream import Stream
+from moorage.gateway.resume.blame import MAX_FAULTS, Blame, judge
+from moorage.gateway.resume.continuation import choice_count, switches_thinking_off, wants_usage, what_it_holds
+from moorage.gateway.resume.transcript import PartialResponse
+from moorage.gateway.route.dispatch import Dispatcher, waited_too_long
+from moorage.gateway.route.pools import Pool, Upstream
+
+INQUEST_SECONDS = 0.25
+"""Time for the other requests on a broken engine to be judged."""
+_DO_NOT_RETRY = {"X-Should-Retry": "false"}
+"""OpenAI's and Anthropic's clients would otherwise send it twice more."""
+
+
+class Recovery:
+    def __init__(
+        self, context: RequestContext, pool: Pool, fields: Json, dispatcher: Dispatcher, engines: Engines
+    ) -> None:
+        self.partial: PartialResponse | None = None
+        self._context, self._pool, self._fields = context, pool, fields
+        self._dispatcher, self._engines = dispatcher, engines
+        self._progress: dict[Way, list[int]] = {}
+        self._broken: list[Upstream] = []
+
+    async def after(
+        self, fault: EngineError, upstream: Upstream, stream: Stream | None, failed_before: int
+    ) -> web.StreamResponse | None:
+        """Returns the final answer, or None when the request is to go to an engine again. Raises to give it up.
+
+        `failed_before` counts the requests in a row that the engine had failed when this one came.
+        """
+        chunks_before = len(self.partial.pieces) if self.partial else 0
+        if stream and stream.has_begun and (stream.is_over or await self._close_if_finished(stream, fault)):
+            return stream.response
+        fails_others = fault.answer is not None and failed_before > self._broken.count(upstream)
+        if fault.blameless or (fails_others and self._context.attempts < MAX_FAULTS):
+            self._check_patience(fault)
+        elif await self._is_guilty(fault, upstream, len(self.partial.pieces) - chunks_before if self.partial else 0):
+            if fault.answer is not None and not self.partial:
+                fault.answer.headers.update(_DO_NOT_RETRY)
+                return fault.answer
+            message = (
+                f"An engine of the model {self._pool.route.name!r} failed {len(self._broken)} times during this "
+                f"request ({fault}). The request may be the cause, so it is not tried again."
+            )
+            raise ApiError(502, "engine_failed", message, headers=_DO_NOT_RETRY)
+        if not self._pool.route.is_external:
+            await self._dispatcher.pause_before_retry(self._context, self._pool)
+        return None
+
+    async def _close_if_finished(self, stream: Stream, fault: EngineError) -> bool:
+        """False when the stream needs an engine to go on. Raises when it cannot go on."""
+        if self._context.request.path not in (CHAT, COMPLETIONS):
+            raise _interrupted(fault, "only chats and completions can be continued")
+        partial = self.partial = stream.transcript.read()
+        route = self._pool.route
+        thinks = route.opens_thought and not switches_thinking_off(self._fields, route.thinking_switch)
+        held = what_it_holds(self._fields, partial, opens_thought=thinks)
+        obstacle = held and f"a stream with {held} cannot be continued"
+        if not route.resume_streams:
+            obstacle = "resume_streams is off"
+        if partial.has_usage or len(partial.finish_reasons) >= choice_count(self._fields):
+            if partial.has_usage or obstacle or not wants_usage(self._fields):
+                await stream.send(DONE)
+                return True
+        elif obstacle:
+            raise _interrupted(fault, obstacle)
+        return False
+
+    def _check_patience(self, fault: EngineError) -> None:
+        context, route = self._context, self._pool.route
+        if route.is_external:
+            raise ApiError(502, "engine_unreachable", f"The server of the model {route.name!r} failed: {fault}.")
+        if context.attempts >= len(route.endpoints) and context.queue_seconds >= route.queue_seconds:
+            raise waited_too_long(route, f"an engine was tried, but {fault}")
+
+    async def _is_guilty(self, fault: EngineError, upstream: Upstream, progress: int) -> bool:
+        if upstream.is_lost and upstream in self._broken:
+            return False  # One death, met twice.
+        self._broken.append(upstream)
+        alike = self._progress.setdefault(fault.way, [])
+        alike.append(progress)
+        blame = judge(alike, len(self._broken) - len(alike))
+        if blame is Blame.GUILTY:
+            self._engines.explained.add(upstream)
+        elif blame is Blame.DOUBTFUL:
+            await asyncio.sleep(INQUEST_SECONDS)
+            return upstream not in self._engines.explained
+        return blame is Blame.GUILTY
+
+
+def _interrupted(fault: EngineError, obstacle: str) -> ApiError:
+    return ApiError(502, "stream_interrupted", f"The engine failed ({fault}), and {obstacle}.")

@@ -1,0 +1,79 @@
+"""Makes a second engine's events read as the rest of the first one's stream."""
+
+import operator
+from itertools import takewhile
+
+from moorage.gateway.admit.bodies import Json, stops_of
+from moorage.gateway.relay.sse import DONE, choices_of, event_of, read_events, text_of
+from moorage.gateway.resume.continuation import Seam, wants_usage
+from moorage.gateway.resume.transcript import PartialResponse
+
+
+class Splice:
+    def __init__(self, fields: Json, partial: PartialResponse, seam: Seam, prompt_tokens: int, tokens: int) -> None:
+        """`tokens` were generated before the seam."""
+        self.is_over = False
+        self._fields, self._head = fields, partial.head
+        self._prompt_tokens, self._tokens = prompt_tokens, tokens
+        self._overlap = seam.overlap
+        self._chunks = 0
+        self._held = ""
+        # The new engine sees only its own text, so it would miss a stop string that began before the seam.
+        text = partial.text
+        self._stop_endings = [
+            stop[cut:]
+            for stop in stops_of(fields)
+            if isinstance(stop, str)
+            for cut in range(1, len(stop))
+            if text.endswith(stop[:cut])
+        ]
+
+    def rewrite(self, events: bytes) -> bytes:
+        rewritten = b""
+        for event, chunk in read_events(events):
+            if not self.is_over:
+                rewritten += event if chunk is None else self._rewrite_chunk(chunk)
+        return rewritten
+
+    def ending(self, finish_reason: str | None, text: str = "") -> bytes:
+        """The events that close the stream when no engine will."""
+        self.is_over = True
+        chunks = []
+        if finish_reason:
+            choice = {"index": 0, **self._saying(text), "logprobs": None, "finish_reason": finish_reason}
+            chunks.append(self._head | {"choices": [choice]})
+        if wants_usage(self._fields):
+            chunks.append(self._head | {"choices": [], "usage": self._usage(self._chunks)})
+        return b"".join(map(event_of, chunks)) + DONE
+
+    def _rewrite_chunk(self, chunk: Json) -> bytes:
+        chunk |= self._head
+        if isinstance(usage := chunk.get("usage"), dict):
+            self._prompt_tokens = self._prompt_tokens or max(0, (usage.get("prompt_tokens") or 0) - self._tokens)
+            chunk["usage"] = self._usage(usage.get("completion_tokens") or 0)
+        for choice in choices_of(chunk):
+            self._chunks += bool(text_of(choice))
+            self._held += self._past_the_overlap(text_of(choice))
+            if endings := [ending for ending in self._stop_endings if self._held.startswith(ending)]:
+                shown = self._fields.get("include_stop_str_in_output")
+                return self.ending("stop", min(endings, key=len) if shown else "")
+            self._stop_endings = [ending for ending in self._stop_endings if ending.startswith(self._held)]
+            delta = choice.get("delta") or {}
+            other = {key: delta[key] for key in delta.keys() - {"role", "content"} if delta[key]}
+            if not (choice.get("finish_reason") or other) and (self._stop_endings or not self._held):
+                return b""
+            choice |= self._saying(self._held, other)
+            self._held = ""
+        return event_of(chunk)
+
+    def _past_the_overlap(self, text: str) -> str:
+        repeated = sum(takewhile(bool, map(operator.eq, self._overlap, text)))
+        self._overlap = self._overlap[repeated:] if repeated == len(text) else ""
+        return text[repeated:]
+
+    def _saying(self, text: str, delta: Json | None = None) -> Json:
+        return {"delta": (delta or {}) | {"content": text}} if "messages" in self._fields else {"text": text}
+
+    def _usage(self, tokens_since: int) -> Json:
+        prompt, completion = self._prompt_tokens, self._tokens + tokens_since
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -1,0 +1,76 @@
+"""Which replica takes a request: the least busy, unless one that is not much busier has its prompt cached."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from moorage.gateway.admit.bodies import Json
+from moorage.gateway.route.pools import Upstream
+
+SHORTEST_PREFIX = 256
+"""In characters. Computing less than this again costs less than an uneven load."""
+MARKED_MESSAGES = 6
+"""Enough to tell conversations apart."""
+REMEMBERED_MARKS = 20_000
+
+
+def choose(candidates: Sequence[Upstream], warm: Upstream | None, turn: int) -> Upstream:
+    """`turn` rises with each choice, so that equally busy replicas take turns."""
+    fewest = min([upstream.ongoing for upstream in candidates])
+    if warm and warm in candidates and warm.ongoing <= fewest * 1.25 + 2:
+        return warm
+    least_busy = [upstream for upstream in candidates if upstream.ongoing == fewest]
+    return least_busy[turn % len(least_busy)]
+
+
+class Prefix:
+    """Marks along the start of a prompt. Two prompts share a mark when they are equal up to it."""
+
+    def __init__(self, fields: Json) -> None:
+        self.marks: list[int] = []
+        self.length = 0
+        mark = hash(fields["model"])
+        for role, text in _opening(fields):
+            # Lengths double, so a long text takes few marks and a shared part is at least half covered.
+            start, end = 0, SHORTEST_PREFIX
+            while end < len(text):
+                self.marks.append(mark := hash((mark, text[start:end])))
+                start, end = end, 2 * end
+            mark = hash((mark, text[start:]))
+            self.length += len(text)
+            if role == "user" or self.length >= SHORTEST_PREFIX:
+                self.marks.append(mark)
+
+
+class Affinity:
+    """Where recent prefixes went. When the newer half is full, the older half is forgotten."""
+
+    def __init__(self) -> None:
+        self._newer: dict[int, Upstream] = {}
+        self._older: dict[int, Upstream] = {}
+
+    def warmest(self, prefix: Prefix) -> Upstream | None:
+        if prefix.length >= SHORTEST_PREFIX:
+            for mark in reversed(prefix.marks):
+                if upstream := self._newer.get(mark) or self._older.get(mark):
+                    return upstream
+        return None
+
+    def remember(self, prefix: Prefix, upstream: Upstream) -> None:
+        if len(self._newer) > REMEMBERED_MARKS:
+            self._newer, self._older = {}, self._newer
+        self._newer.update(dict.fromkeys(prefix.marks, upstream))
+
+
+def _opening(fields: Json) -> Iterator[tuple[Any, str]]:
+    messages = fields.get("messages")
+    if isinstance(messages, list):
+        for message in messages[:MARKED_MESSAGES]:
+            if isinstance(message, dict):
+                yield message.get("role"), _text_of(message.get("content"))
+    elif prompt := fields.get("prompt"):
+        yield "user", _text_of(prompt)
+
+
+def _text_of(content: Any) -> str:
+    """Parts and token ids need only be told apart, so their notation will do."""
+    return content if isinstance(content, str) else repr(content[:4096] if isinstance(content, list) else content)

@@ -1,0 +1,200 @@
+"""Hands out places on replicas, and queues the requests for which there is none. It keeps the pools' counts."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from moorage.gateway import limits
+from moorage.gateway.context import RequestContext
+from moorage.gateway.count.reports import Reporter
+from moorage.gateway.errors import ApiError, try_later
+from moorage.gateway.route.balancing import Affinity, Prefix, choose
+from moorage.gateway.route.fair_queue import FairQueue
+from moorage.gateway.route.pools import Difference, Pool, Pools, Upstream
+from moorage.spec.routes import Route
+from moorage.spec.units import format_duration
+
+SHUN_SECONDS = 1.0
+"""A broken replica has the fewest requests and would draw them all, until the controller hears of it."""
+SETTLE_SECONDS = 0.1
+"""Engines on one node die moments apart. A request that met the second too would look like their killer."""
+
+
+class NameMovedError(Exception):
+    """The name that a request asked for is now another model's. Its answer has not begun, so it can start over."""
+
+
+@dataclass(eq=False)
+class _Waiter:
+    context: RequestContext
+    prefix: Prefix | None
+    outcome: asyncio.Future[Upstream | ApiError | NameMovedError]
+
+
+class Dispatcher:
+    def __init__(self, pools: Pools, reporter: Reporter) -> None:
+        self._pools, self._reporter = pools, reporter
+        self._queues: dict[Pool, FairQueue[_Waiter]] = {}
+        self._shunned: set[Upstream] = set()
+        self._affinity = Affinity()
+        self._turn = 0
+        self._is_closed = False
+
+    @property
+    def is_admitting(self) -> bool:
+        return self._pools.table.admitting and not self._is_closed
+
+    def enter(self, pool: Pool) -> None:
+        """Until it leaves, a request counts as the model's load, and so keeps its replicas through a shutdown."""
+        pool.admitted += 1
+        self._reporter.pool_changed(pool)
+
+    def leave(self, pool: Pool) -> None:
+        pool.admitted -= 1
+        self._reporter.pool_changed(pool)
+
+    async def acquire(self, context: RequestContext, pool: Pool, prefix: Prefix | None) -> Upstream:
+        """Every upstream that this returns must be released."""
+        if context.attempts and (displaced := self._why_not_here(context, pool)):
+            raise displaced
+        if not pool.queued and (upstream := self._claim(pool, prefix)):
+            return upstream
+        if refusal := self._why_not_wait(pool):
+            raise refusal
+        began = time.monotonic()
+        try:
+            return await self._wait(context, pool, prefix)
+        finally:
+            context.queue_seconds += time.monotonic() - began
+
+    def release(self, pool: Pool, upstream: Upstream) -> None:
+        upstream.ongoing -= 1
+        self._reporter.upstream_changed(upstream)
+        if pool.queued:
+            self._advance(pool)
+
+    def shun(self, pool: Pool, upstream: Upstream) -> None:
+        if upstream not in self._shunned:
+            self._shunned.add(upstream)
+            asyncio.get_running_loop().call_later(SHUN_SECONDS, self._forgive, pool, upstream)
+
+    async def pause_before_retry(self, context: RequestContext, pool: Pool) -> None:
+        """When the retry could only go to a broken replica, give the controller time to take that away."""
+        only_broken = pool.upstreams and self._shunned.issuperset(pool.upstreams)
+        seconds = SHUN_SECONDS if only_broken else SETTLE_SECONDS
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            context.queue_seconds += seconds
+
+    def reconsider(self, difference: Difference) -> None:
+        """After a new table."""
+        for pool in difference.pools:
+            if pool.queued and difference.has_renamed:
+                self._send_away_displaced(pool)
+            if pool.queued:
+                self._advance(pool)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for pool in list(self._queues):
+            self._advance(pool)
+
+    def _forgive(self, pool: Pool, upstream: Upstream) -> None:
+        self._shunned.discard(upstream)
+        if pool.queued:
+            self._advance(pool)
+
+    def _claim(self, pool: Pool, prefix: Prefix | None) -> Upstream | None:
+        candidates = pool.upstreams
+        if self._shunned:
+            candidates = tuple(each for each in candidates if each not in self._shunned) or candidates
+        if most := pool.route.max_ongoing_requests:
+            candidates = tuple(each for each in candidates if each.ongoing < most)
+        if not candidates:
+            return None
+        self._turn += 1
+        upstream = choose(candidates, self._affinity.warmest(prefix) if prefix else None, self._turn)
+        if prefix:
+            self._affinity.remember(prefix, upstream)
+        upstream.ongoing += 1
+        self._reporter.upstream_changed(upstream)
+        return upstream
+
+    def _why_not_here(self, context: RequestContext, pool: Pool) -> ApiError | NameMovedError | None:
+        """A request follows its name. Failing that it stays with its model, if that can still give the same answer."""
+        named = self._pools.by_name.get(context.asked_for)
+        if named is pool:
+            return None
+        if named and context.first_token_seconds is None:
+            return NameMovedError()
+        if context.is_for_adapter or pool.route.name not in self._pools.by_model:
+            name = context.asked_for if context.is_for_adapter else pool.route.name
+            return ApiError(404, "model_not_found", f"The model {name!r} has been removed.", param="model")
+        return None
+
+    def _why_not_wait(self, pool: Pool) -> ApiError | None:
+        route = pool.route
+        if self._is_closed:
+            return shutting_down()
+        if pool.upstreams or route.worth_waiting:
+            return None
+        if not self.is_admitting:
+            return shutting_down()
+        return try_later(503, "model_unavailable", f"The model {route.name!r} is not up: {route.why_unavailable}.")
+
+    async def _wait(self, context: RequestContext, pool: Pool, prefix: Prefix | None) -> Upstream:
+        client = context.client.name
+        waiter = _Waiter(context, prefix, asyncio.get_running_loop().create_future())
+        queue = self._queues.setdefault(pool, FairQueue())
+        if context.attempts:
+            queue.rejoin(client, waiter)
+        elif turned_away := queue.join(client, waiter, limits.MAX_QUEUED):
+            message = f"The queue of the model {pool.route.name!r} is full, with {limits.MAX_QUEUED:,} requests."
+            turned_away.outcome.set_result(try_later(429, "queue_full", message))
+        pool.queued = len(queue)
+        self._reporter.began_to_wait(pool)
+        try:
+            # Unlike a bare await, this never cancels the future, so a place that is granted is always seen.
+            await asyncio.wait([waiter.outcome], timeout=pool.route.queue_seconds - context.queue_seconds)
+        except asyncio.CancelledError:
+            if waiter.outcome.done() and isinstance(granted := waiter.outcome.result(), Upstream):
+                self.release(pool, granted)
+            raise
+        finally:
+            if not waiter.outcome.done():
+                queue.leave(client, waiter)
+                self._advance(pool)
+        if not waiter.outcome.done():
+            raise waited_too_long(pool.route, "every replica is busy" if pool.upstreams else pool.route.why_unavailable)
+        outcome = waiter.outcome.result()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _send_away_displaced(self, pool: Pool) -> None:
+        queue = self._queues[pool]
+        for waiter in list(queue):
+            if displaced := self._why_not_here(waiter.context, pool):
+                queue.leave(waiter.context.client.name, waiter)
+                waiter.outcome.set_result(displaced)
+
+    def _advance(self, pool: Pool) -> None:
+        queue = self._queues[pool]
+        while queue and (outcome := self._claim(pool, queue.first().prefix) or self._why_not_wait(pool)):
+            queue.take().outcome.set_result(outcome)
+        pool.queued = len(queue)
+        self._reporter.pool_changed(pool)
+        if not queue:
+            del self._queues[pool]
+
+
+def shutting_down() -> ApiError:
+    return try_later(503, "shutting_down", "The server is shutting down.")
+
+
+def waited_too_long(route: Route, reason: str) -> ApiError:
+    waited = format_duration(route.queue_seconds)
+    return try_later(
+        503, "queue_timeout", f"The model {route.name!r} could not take the request within {waited}: {reason}."
+    )

@@ -1,0 +1,106 @@
+"""The route table, joined with this gateway's own counts. A count outlasts the table under which it began."""
+
+from dataclasses import dataclass, field
+
+from moorage.gateway.count.counters import Counters
+from moorage.spec.routes import Activity, Endpoint, Load, Route, RouteTable
+
+
+@dataclass(eq=False)
+class Upstream:
+    """An endpoint, for as long as the table names it or a request is open on it."""
+
+    endpoint: Endpoint
+    is_lost: bool = False
+    """Requests that are still open on it will never be answered."""
+    has_crashed: bool = False
+    """It was lost by its own failure, so a request on it may be the cause."""
+    ongoing: int = 0
+    answered: int = 0
+    failed_in_a_row: int = 0
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(self.ongoing, self.answered, self.failed_in_a_row)
+
+
+@dataclass(eq=False)
+class Pool:
+    """A model, for as long as the table names it or a request for it is open."""
+
+    route: Route
+    upstreams: tuple[Upstream, ...] = ()
+    """Those that take new requests."""
+    admitted: int = 0
+    """Requests that have not ended, whether they are on an engine, between two, or queued."""
+    queued: int = 0
+    counters: Counters = field(default_factory=Counters)
+
+    @property
+    def load(self) -> Load:
+        return Load(self.admitted - self.queued, self.queued)
+
+
+@dataclass
+class Difference:
+    """What a table changed."""
+
+    pools: list[Pool] = field(default_factory=list)
+    lost: list[Upstream] = field(default_factory=list)
+    has_renamed: bool = False
+    """A model, an alias or an adapter came, went or moved."""
+
+
+class Pools:
+    def __init__(self, table: RouteTable) -> None:
+        self.table = RouteTable(0, {})
+        self.by_model: dict[str, Pool] = {}
+        self.by_name: dict[str, Pool] = {}
+        """Aliases and adapters too. It is replaced and never changed, so any thread may read it."""
+        self.missing: set[str] = set()
+        """The models that must be up and are not."""
+        self.busy_pools: dict[str, Pool] = {}
+        self.busy_upstreams: dict[str, Upstream] = {}
+        """Both hold what has a request now, or has had one since the last report, even if it has left the table."""
+        self._draining: dict[str, Upstream] = {}
+        self.take(table)
+
+    def take(self, table: RouteTable) -> Difference:
+        """A route that has not changed costs one comparison."""
+        before, self.table = self.table.routes, table
+        difference = Difference(has_renamed=list(before) != list(table.routes))
+        for name in before.keys() - table.routes.keys() if difference.has_renamed else ():
+            self._reroute(self.by_model.pop(name), None, difference)
+        for name, route in table.routes.items():
+            old = before.get(name)
+            if route is not old and route != old:
+                pool = self.by_model[name] = self.by_model.get(name) or self.busy_pools.get(name) or Pool(route)
+                difference.has_renamed |= route.names != pool.route.names
+                self._reroute(pool, route, difference)
+        for id_ in self._draining.keys() - table.draining:
+            upstream = self._draining.pop(id_)
+            upstream.is_lost, upstream.has_crashed = True, id_ in table.crashed
+            difference.lost.append(upstream)
+        if difference.has_renamed:
+            self.by_name = {name: self.by_model[it.name] for it in table.routes.values() for name in it.names}
+        return difference
+
+    def _reroute(self, pool: Pool, route: Route | None, difference: Difference) -> None:
+        """With no route the model is removed, and its requests keep the last one that it had."""
+        leaving = {upstream.endpoint.id: upstream for upstream in pool.upstreams}
+        pool.upstreams = tuple(self._upstream(each, leaving) for each in (route.endpoints if route else ()))
+        if not pool.route.is_external:
+            self._draining |= leaving  # Until `take` finds that the table does not list them.
+        pool.route = route or pool.route
+        if route and route.required and not route.endpoints:
+            self.missing.add(route.name)
+        else:
+            self.missing.discard(pool.route.name)
+        difference.pools.append(pool)
+
+    def _upstream(self, endpoint: Endpoint, routed: dict[str, Upstream]) -> Upstream:
+        id_ = endpoint.id
+        known = routed.pop(id_, None) or self._draining.pop(id_, None) or self.busy_upstreams.get(id_)
+        upstream = known or Upstream(endpoint)
+        upstream.endpoint, upstream.is_lost, upstream.has_crashed = endpoint, False, False
+        return upstream

@@ -1,0 +1,188 @@
+"""One replica on equal cards, laid out as the engine would: the cache gets all that its share leaves."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from moorage.engines.protocol import Engine
+from moorage.engines.rules import ON_A_GUESS
+from moorage.planning.advice.phrases import states_in_words
+from moorage.sizing.memory import StageMemory
+from moorage.sizing.overhead import least_context_bytes
+from moorage.sizing.settings import Settings
+from moorage.sizing.shape import ModelShape
+from moorage.sizing.splits import usable_ranks
+from moorage.spec.cluster import Card
+from moorage.spec.config import Dtype, ModelConfig
+from moorage.spec.findings import Code, Finding, Fix, Location, Report, Severity
+from moorage.spec.units import format_size
+
+LENGTH_STEP = 1024
+
+
+@dataclass(frozen=True)
+class Estimate(Report):
+    """Sizes are for one rank. Where pipeline stages differ, they are the tightest one's."""
+
+    weights_bytes: int
+    """For the heaviest rank, which need not be the tightest."""
+    overhead_bytes: int
+    kv_cache_bytes: int
+    """Negative when the weights and the overhead alone exceed the budget."""
+    margin_bytes: int
+    """The part of the cache that is not counted on, in case the estimate is wrong."""
+    kv_cache_tokens: int
+    budget_bytes: int
+    context_bytes: int
+    """What the process takes on the card outside its budget."""
+    model: str
+    gpu: str
+    engine: str
+    engine_version: str
+    dtype: Dtype
+    quantization: str | None
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    gpu_memory_utilization: float
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True)
+class _Fit:
+    shape: ModelShape
+    engine: Engine
+    settings: Settings
+    card: Card
+    requests: int
+
+    def stages(self) -> Sequence[StageMemory]:
+        return self.engine.estimate(self.shape, self.settings, [self.card] * self.settings.pipeline_parallel_size)
+
+    def budget(self, stage: StageMemory) -> int:
+        return stage.usable(int(self.card.total_bytes * self.settings.share), self.card.total_bytes)
+
+    def cache(self, stage: StageMemory) -> int:
+        return self.budget(stage) - stage.weights_bytes - stage.overhead_bytes
+
+    def spare(self, stage: StageMemory) -> int:
+        return self.cache(stage) - stage.cache_bytes_for(self.requests, self.settings.max_num_seqs)
+
+    def refusals(self, settings: Settings) -> set[Code]:
+        findings = self.engine.check("", self.shape, settings, self.card)
+        return {finding.code for finding in findings if finding.severity is not Severity.NOTE}
+
+    def is_safe_with(self, settings: Settings) -> bool:
+        """It fits with its margin, and breaks no further rule."""
+        if not self.refusals(settings) <= self.refusals(self.settings):
+            return False
+        changed = replace(self, settings=settings)
+        return all(changed.spare(stage) >= stage.margin_bytes for stage in changed.stages())
+
+
+def make_estimate(
+    name: str, model: ModelConfig, shape: ModelShape, engine: Engine, settings: Settings, card: Card
+) -> Estimate:
+    """Its findings are about memory alone."""
+    fit = _Fit(shape, engine, settings, card, model.concurrency or 1)
+    stages = fit.stages()
+    tightest, heaviest = min(stages, key=fit.cache), max(stage.weights_bytes for stage in stages)
+    return Estimate(
+        findings=(*_shortage(name, fit, heaviest), *_crowding(name, fit, tightest)),
+        weights_bytes=heaviest,
+        overhead_bytes=tightest.overhead_bytes,
+        kv_cache_bytes=fit.cache(tightest),
+        margin_bytes=tightest.margin_bytes,
+        kv_cache_tokens=min(
+            (stage.tokens_in(fit.cache(stage)) for stage in stages if stage.cache_bytes_for(1)), default=0
+        ),
+        budget_bytes=fit.budget(tightest),
+        context_bytes=tightest.context_bytes,
+        model=name,
+        gpu=card.name,
+        engine=engine.name,
+        engine_version=engine.version,
+        dtype=settings.dtype,
+        quantization=settings.quantization,
+        tensor_parallel_size=settings.tensor_parallel_size,
+        pipeline_parallel_size=settings.pipeline_parallel_size,
+        gpu_memory_utilization=settings.share,
+        max_model_len=settings.max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+    )
+
+
+def _shortage(name: str, fit: _Fit, heaviest: int) -> Iterator[Finding]:
+    stage = min(fit.stages(), key=lambda stage: (fit.spare(stage) >= 0, fit.spare(stage) - stage.margin_bytes))
+    if fit.spare(stage) >= stage.margin_bytes:
+        return
+    cards = f"{fit.settings.tensor_parallel_size * fit.settings.pipeline_parallel_size} x {fit.card.name}"
+    need, short = stage.cache_bytes_for(fit.requests), fit.spare(stage) < 0
+    verdict = "may not fit" if fit.shape.guessed else "does not fit" if short else "only just fits"
+    message = f"{name} {verdict} on {cards}\n{_arithmetic(fit, stage, heaviest)}"
+    if heaviest > fit.budget(stage) or not need:
+        code, key = Code.WEIGHTS_DO_NOT_FIT, "model"
+    elif stage.is_bound_by_states(fit.cache(stage), fit.requests, fit.settings.max_num_seqs):
+        code, key = Code.STATE_SLOTS_TOO_FEW, "max_num_seqs"
+        message += f" {states_in_words(stage, fit.settings.max_num_seqs)}"
+    else:
+        code, key = Code.KV_CACHE_TOO_SMALL, "max_model_len"
+    fixes = tuple(map(Fix, _remedies(fit))) or (Fix("use larger cards or more of them; `moorage plan` finds a layout"),)
+    message += f" {ON_A_GUESS}" if fit.shape.guessed else ""
+    severity = Severity.ERROR if short and not fit.shape.guessed else Severity.WARNING
+    yield Finding(code, severity, message, name, Location(path=key), fixes)
+
+
+def _arithmetic(fit: _Fit, stage: StageMemory, heaviest: int) -> str:
+    if heaviest > fit.budget(stage):
+        return f"A rank holds {format_size(heaviest)} of weights, and its budget is {format_size(fit.budget(stage))}."
+    left = format_size(fit.cache(stage)) if fit.cache(stage) > 0 else "nothing"
+    text = (
+        f"A rank holds {format_size(stage.weights_bytes)} of weights and {format_size(stage.overhead_bytes)} "
+        f"of working memory out of {format_size(fit.budget(stage))}. That leaves {left}"
+    )
+    if need := stage.cache_bytes_for(fit.requests):
+        asked = "a request" if fit.requests == 1 else f"{fit.requests} requests"
+        text += f", and it takes {format_size(need)} to hold {asked} of {fit.settings.max_model_len:,} tokens"
+    return text + (f". The estimate may be {format_size(stage.margin_bytes)} out." if fit.spare(stage) >= 0 else ".")
+
+
+def _remedies(fit: _Fit) -> Iterator[str]:
+    """Each has been tried, and is enough alone."""
+    settings = fit.settings
+    counts = range(1, settings.max_num_seqs if _has_states(fit) else 0)
+    if most := bisect_left(counts, True, key=lambda count: not fit.is_safe_with(replace(settings, max_num_seqs=count))):
+        yield f"set max_num_seqs to {most}"
+    lengths = range(LENGTH_STEP, settings.max_model_len, LENGTH_STEP)
+    safe = bisect_left(lengths, True, key=lambda length: not fit.is_safe_with(replace(settings, max_model_len=length)))
+    if safe:
+        yield f"set max_model_len to {lengths[safe - 1]}"
+    for ranks in usable_ranks(fit.shape, fit.engine.capabilities.loader, settings):
+        if ranks > settings.tensor_parallel_size and fit.is_safe_with(replace(settings, tensor_parallel_size=ranks)):
+            yield f"set tensor_parallel_size to {ranks}"
+            break
+    if not settings.quantization and fit.is_safe_with(replace(settings, quantization="fp8")):
+        yield "set quantization to fp8, which changes the model's answers a little"
+
+
+def _has_states(fit: _Fit) -> bool:
+    return any(stage.needs_state_blocks or stage.state_bytes for stage in fit.stages())
+
+
+def _crowding(name: str, fit: _Fit, stage: StageMemory) -> Iterator[Finding]:
+    share, outside = fit.settings.share, max(each.context_bytes for each in fit.stages())
+    left = fit.card.total_bytes - fit.budget(stage)
+    if left < outside and not stage.reserve_bytes:
+        message = (
+            f"a share of {share:g} leaves too little of the {fit.card.name}\n"
+            f"The engine takes about {format_size(outside)} more outside its share, such as for its CUDA context."
+        )
+        most = (fit.card.total_bytes - outside) * 100 // fit.card.total_bytes / 100
+        advice = Fix(f"set gpu_memory_utilization to at most {most:g}" if most > 0 else "use a larger card")
+        certain = fit.engine.capabilities.checks_free_memory and left < least_context_bytes(fit.card)
+        severity = Severity.ERROR if certain else Severity.WARNING
+        yield Finding(
+            Code.GPU_OVERCOMMITTED, severity, message, name, Location(path="gpu_memory_utilization"), (advice,)
+        )

@@ -1,0 +1,22 @@
+"""Whether planned replicas can be started. Moorage sizes for older releases than it can write a command for."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from moorage.engines.registry import engine_of, engine_on
+from moorage.spec.cluster import Node
+from moorage.spec.config import Config
+from moorage.spec.findings import Finding
+from moorage.spec.plan import Replica
+
+
+def launch_errors(config: Config, replicas: Iterable[Replica], nodes: Iterable[Node] = ()) -> list[Finding]:
+    """At most one for each model. On `nodes` the engine is the one installed there, and otherwise its release."""
+    by_name = {node.name: node for node in nodes}
+    refused = {}
+    for replica in replicas:
+        node = by_name.get(replica.ranks[0].node)
+        engine = (engine_on(node, replica.engine) if node else None) or engine_of(replica)
+        if finding := engine.check_launch(replica, config.models[replica.model]):
+            refused[replica.model] = replace(finding, location=config.locate("models", replica.model))
+    return list(refused.values())

@@ -1,1 +1,0 @@
-"""Every decision of the controller, as pure functions."""

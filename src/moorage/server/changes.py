@@ -1,0 +1,173 @@
+"""Brings `apply` and SIGHUP to the controller. It lives on the requests' loop, and does its slow work off it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from moorage.controller import events
+from moorage.controller.errors import unexpected
+from moorage.controller.jobs.rollout import RolloutPlan
+from moorage.controller.previews import outcome_of, preview_job
+from moorage.controller.problems import JOB_SECONDS
+from moorage.controller.revision import Revision, changes_between
+from moorage.server.control import Control
+from moorage.server.event_log import EventLog
+from moorage.server.preparing import prepare
+from moorage.server.threads import off_the_loop
+from moorage.spec.change import ApplyRequest, Outcome
+from moorage.spec.config import Config
+from moorage.spec.config_file import load_config
+from moorage.spec.findings import CannotRunError, Code, Finding, Fix, Location, MoorageError, Severity, error
+from moorage.spec.units import format_duration
+
+T = TypeVar("T")
+
+FIRST_PLAN_SECONDS = 15
+"""How long a request that comes during start-up waits for the first plan, before it is refused."""
+MAX_DRY_RUNS = 4
+"""At once, since each takes a process."""
+
+
+class Changes:
+    def __init__(self, control: Control, event_log: EventLog, own_file: Path | None) -> None:
+        self._control, self._event_log, self._own_file = control, event_log, own_file
+        self._in_turn = asyncio.Lock()
+        """So that changes reach the controller in the order they came, however long each takes to look up."""
+        self._preparing: asyncio.Future[Revision] | None = None
+        self._dry_runs = asyncio.Semaphore(MAX_DRY_RUNS)
+        self._under_way: set[asyncio.Future[Any]] = set()
+
+    async def apply(self, body: dict[str, Any]) -> Outcome:
+        """If this is cancelled, a dry run ends and a change goes on."""
+        try:
+            config, request = await off_the_loop(lambda: ApplyRequest.read(body))
+        except MoorageError as invalid:
+            return Outcome(invalid.findings)
+        if request.dry_run:
+            return await _outcome(self._preview(config, request))
+        return await asyncio.shield(self._see_through(_outcome(self._change(config, request))))
+
+    def apply_own_file(self) -> None:
+        """With nobody to answer, the outcome goes to the event log."""
+
+        async def reload(file: Path) -> None:
+            try:
+                await self._submit(lambda: self._prepare(load_config(file)), allow_restarts=False)
+            except Exception as cause:  # noqa: BLE001  It is recorded, as is the controller's own answer.
+                self._event_log.record("config", f"{file} was not applied: {MoorageError(*_findings_of(cause))}")
+
+        if self._own_file:
+            self._see_through(reload(self._own_file))
+
+    async def close(self) -> None:
+        for task in self._under_way:
+            task.cancel()
+        await asyncio.gather(*self._under_way, return_exceptions=True)
+
+    def _see_through(self, work: Awaitable[T]) -> asyncio.Future[T]:
+        task = asyncio.ensure_future(work)
+        self._under_way.add(task)
+        task.add_done_callback(self._under_way.discard)
+        return task
+
+    async def _change(self, config: Config | None, request: ApplyRequest) -> Outcome:
+        if request.cancel:
+            cancelled = await self._cancel()
+            if config is None:
+                return cancelled
+        outcome = await self._submit(partial(self._revision_of, config), allow_restarts=request.allow_restarts)
+        if not outcome.applied:
+            return outcome
+        return replace(outcome, findings=(*outcome.findings, *await off_the_loop(self._drift)))
+
+    async def _cancel(self) -> Outcome:
+        """The change under way is the controller's or, when it has none, the one that is still being looked up."""
+        outcome = await asyncio.wrap_future(self._control.loop.ask(events.Cancelled))
+        if not outcome.applied and self._preparing and self._preparing.cancel():
+            return Outcome((), applied=True)
+        return outcome
+
+    async def _submit(self, revision_of: Callable[[], Revision], *, allow_restarts: bool) -> Outcome:
+        def surveyed() -> Revision:
+            revision = revision_of()
+            self._control.link.survey_for(revision)
+            return revision
+
+        await self._until_serving()
+        async with self._in_turn:
+            preparing = self._preparing = self._see_through(off_the_loop(surveyed))
+            await asyncio.wait([preparing])
+            if preparing.cancelled():
+                raise CannotRunError(error(Code.CHANGE_CANCELLED, "the change was cancelled"))
+            answer = self._control.loop.ask(events.Submitted, preparing.result(), allow_restarts)
+        outcome = await asyncio.wrap_future(answer)
+        if outcome.applied and self._control.loop.state.node_findings:
+            self._control.link.survey_soon()  # They were about the earlier config, which this one may have mended.
+        return outcome
+
+    async def _preview(self, config: Config | None, request: ApplyRequest) -> Outcome:
+        await self._until_serving()
+        control = self._control
+        async with self._dry_runs:
+            revision = await off_the_loop(partial(self._revision_of, config))
+            installations = await off_the_loop(lambda: control.link.installations_for(revision))
+            state = control.loop.state
+            job = await off_the_loop(lambda: preview_job(state, revision, installations))
+            try:
+                plan = await asyncio.wait_for(asyncio.wrap_future(control.planners.run(job)), JOB_SECONDS)
+            except TimeoutError:
+                plan = f"The planner gave no answer in {format_duration(JOB_SECONDS)}"
+        if not isinstance(plan, RolloutPlan):
+            return Outcome((unexpected("planning", str(plan)),))
+        return await off_the_loop(
+            partial(outcome_of, state.active, revision, plan, allow_restarts=request.allow_restarts)
+        )
+
+    async def _until_serving(self) -> None:
+        control = self._control
+        if not control.first_plan.done():
+            await asyncio.wait([asyncio.wrap_future(control.first_plan)], timeout=FIRST_PLAN_SECONDS)
+        if not control.first_plan.done() or control.loop.state.stopping_since is not None:
+            raise CannotRunError(error(Code.SERVER_UNREACHABLE, "the server is starting or stopping", "try again"))
+
+    def _revision_of(self, config: Config | None) -> Revision:
+        """With no config, the revision before the active one."""
+        if config is not None:
+            return self._prepare(config)
+        if (previous := self._control.loop.state.previous) is None:
+            message = "there is nothing to undo: no change has been applied since the server started"
+            raise CannotRunError(error(Code.INVALID_INPUT, message, "apply the file that should run"))
+        return previous
+
+    def _prepare(self, config: Config) -> Revision:
+        self._control.planners.warm()
+        return prepare(config, self._control.loop.state.active)
+
+    def _drift(self) -> list[Finding]:
+        if self._own_file is None:
+            return []
+        try:
+            if not any(changes_between(load_config(self._own_file), self._control.loop.state.active.config)):
+                return []
+            problem = "differs from what now runs"
+        except MoorageError:
+            problem = "can no longer be read"
+        message = f"the server's own file {problem}\nA restart, or SIGHUP, goes back to that file."
+        fixes = (Fix(f"save the applied config as {self._own_file}"),)
+        return [
+            Finding(Code.CONFIG_FILE_DIFFERS, Severity.WARNING, message, None, Location(str(self._own_file)), fixes)
+        ]
+
+
+async def _outcome(work: Awaitable[Outcome]) -> Outcome:
+    try:
+        return await work
+    except Exception as cause:  # noqa: BLE001  It is the request's answer.
+        return Outcome(_findings_of(cause))
+
+
+def _findings_of(cause: Exception) -> tuple[Finding, ...]:
+    return cause.findings if isinstance(cause, MoorageError) else (unexpected("preparing the change", cause),)

@@ -1,0 +1,176 @@
+"""The one loop that takes an event, steps, commits the state and runs the effects. It has a thread of its own."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future
+from dataclasses import replace
+from itertools import count
+from typing import Concatenate, ParamSpec
+
+from moorage.controller import events
+from moorage.controller.effects import Answer, AssignNode, Effect, Exit, PublishRoutes
+from moorage.controller.errors import unexpected
+from moorage.controller.rollouts import STOPPED
+from moorage.controller.state import State
+from moorage.controller.step import step
+from moorage.server.threads import uncancellable
+from moorage.spec.change import Outcome
+from moorage.spec.findings import Finding
+from moorage.spec.routes import Load, RouteTable
+
+P = ParamSpec("P")
+
+TICK_SECONDS = 0.2
+
+
+class ControlLoop:
+    """Its methods are for any thread, and none of them waits for a step."""
+
+    def __init__(self, state: State, record: Callable[[str, str], None]) -> None:
+        self.state = state
+        """The last that was committed. It is replaced, and never changed."""
+        self.exited: Future[None] = uncancellable()
+        """Done when a shutdown has nothing left to wait for."""
+        self._record = record
+        self._news = threading.Condition()
+        self._inbox: dict[Hashable, events.Event] = {}
+        self._requests: dict[str, Future[Outcome]] = {}
+        self._numbers = count(1)
+        self._is_closed = False
+        self._thread: threading.Thread | None = None
+        self._to_repeat: list[events.Event] = []
+        self._errors: dict[str, Finding] = {}
+
+    def start(self, run: Callable[[Effect], None], on_commit: Callable[[State], None] = lambda _: None) -> None:
+        """`run` gets every effect but `Answer` and `Exit`. Both are called on the loop's thread, and must not block."""
+        self._thread = threading.Thread(target=self._loop, args=[run, on_commit], name="control", daemon=True)
+        self._thread.start()
+
+    def send(self, kind: Callable[Concatenate[float, P], events.Event], *args: P.args, **kwargs: P.kwargs) -> None:
+        """A step sees the time at which its turn comes. A report takes the place of one from its sender that waits."""
+        event = kind(time.monotonic(), *args, **kwargs)
+        with self._news:
+            key = _sender_of(event) or next(self._numbers)
+            self._inbox[key] = _merged(self._inbox.get(key), event)
+            self._news.notify()
+
+    def ask(
+        self, kind: Callable[Concatenate[float, str, P], events.Event], *args: P.args, **kwargs: P.kwargs
+    ) -> Future[Outcome]:
+        """Sends a request. It is always answered, and only after the routes that go with the answer are sent."""
+        answer: Future[Outcome] = uncancellable()
+        with self._news:
+            if self._is_closed:
+                answer.set_result(Outcome((STOPPED,)))
+            else:
+                request = str(next(self._numbers))
+                self._requests[request] = answer
+                self.send(kind, request, *args, **kwargs)
+        return answer
+
+    def close(self) -> None:
+        """Waits for the step under way. No effect runs afterwards."""
+        with self._news:
+            self._is_closed = True
+            self._news.notify()
+        if self._thread:
+            self._thread.join()
+        for request in list(self._requests):
+            self._answer(Answer(request, Outcome((STOPPED,))))
+
+    def _loop(self, run: Callable[[Effect], None], on_commit: Callable[[State], None]) -> None:
+        tick_at = time.monotonic() + TICK_SECONDS
+        while True:
+            with self._news:
+                self._news.wait_for(lambda: self._inbox or self._is_closed, tick_at - time.monotonic())
+                if self._is_closed:
+                    return
+                waiting, self._inbox = list(self._inbox.values()), {}
+            if time.monotonic() >= tick_at:
+                # Last, so that no deadline is judged before the news that meets it.
+                waiting, self._to_repeat = [*self._to_repeat, *waiting, events.Tick(0)], []
+                tick_at = time.monotonic() + TICK_SECONDS
+            effects = [effect for event in waiting for effect in self._step(event, on_commit)]
+            for effect in coalesced(effects):
+                self._run(effect, run)
+
+    def _step(self, event: events.Event, on_commit: Callable[[State], None]) -> list[Effect]:
+        effects: list[Effect] = []
+        try:
+            self.state, effects = step(self.state, replace(event, time=time.monotonic()))
+            on_commit(self.state)
+        except Exception as cause:  # noqa: BLE001  It is recorded, with its place in the code.
+            finding = self._contain(f"handling {type(event).__name__}", cause)
+            match event:
+                case events.Submitted() | events.Cancelled():
+                    effects.append(Answer(event.request, Outcome((finding,))))
+                case events.ShutdownRequested():
+                    effects.append(Exit())
+                case events.NodeLost() | events.LeasesChanged():
+                    self._to_repeat.append(event)  # Nothing else would say it again.
+        return effects
+
+    def _run(self, effect: Effect, run: Callable[[Effect], None]) -> None:
+        try:
+            match effect:
+                case Answer():
+                    self._answer(effect)
+                case Exit():
+                    self.exited.set_result(None)
+                case _:
+                    run(effect)
+        except Exception as cause:  # noqa: BLE001  It is recorded, with its place in the code.
+            self._contain(f"running {type(effect).__name__}", cause)
+
+    def _answer(self, answer: Answer) -> None:
+        if future := self._requests.pop(answer.request, None):
+            future.set_result(answer.outcome)
+
+    def _contain(self, doing: str, cause: Exception) -> Finding:
+        """One that comes back with every tick is recorded once, so that it does not crowd out all other events."""
+        finding = unexpected(doing, cause)
+        if self._errors.get(doing) != finding:
+            self._errors[doing] = finding
+            self._record("server", finding.message.replace("\n", ". "))
+        return finding
+
+
+def coalesced(effects: Iterable[Effect]) -> list[Effect]:
+    """Only the last table, and each node's last spec. They go first, so that an answer finds its routes in force."""
+    table: RouteTable | None = None
+    specs: dict[str, AssignNode] = {}
+    others: list[Effect] = []
+    for effect in effects:
+        match effect:
+            case PublishRoutes():
+                table = newer_table(table, effect.table)
+            case AssignNode():
+                specs[effect.node] = effect
+            case _:
+                others.append(effect)
+    return [*([PublishRoutes(table)] if table else []), *specs.values(), *others]
+
+
+def newer_table(unsent: RouteTable | None, table: RouteTable) -> RouteTable:
+    """A crash is in the tables only for a moment, and a gateway must hear of it to blame the request that caused it."""
+    return replace(table, crashed=table.crashed | unsent.crashed) if unsent else table
+
+
+def _sender_of(event: events.Event) -> Hashable:
+    match event:
+        case events.NodeReported():
+            return event.node, event.session
+        case events.GatewayReported():
+            return event.report.gateway
+    return None
+
+
+def _merged(waiting: events.Event | None, event: events.Event) -> events.Event:
+    """A model that only the earlier report names has still been used."""
+    if not (isinstance(waiting, events.GatewayReported) and isinstance(event, events.GatewayReported)):
+        return event
+    earlier, later, gap = waiting.report, event.report, event.time - waiting.time
+    idle = {name: earlier.idle_seconds.get(name, 0) + gap for name in earlier.loads if name not in later.loads}
+    loads = {**dict.fromkeys(idle, Load()), **later.loads}
+    return replace(event, report=replace(later, loads=loads, idle_seconds={**idle, **later.idle_seconds}))

@@ -1,0 +1,118 @@
+"""Between the control loop and its host: what the host hears becomes events, and its blocking calls get threads."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from moorage.controller import events
+from moorage.controller.allocation import model_and_replica_of
+from moorage.controller.errors import unexpected
+from moorage.controller.revision import Revision
+from moorage.planning.problem import Problem
+from moorage.planning.room import Device
+from moorage.server.control_loop import ControlLoop
+from moorage.server.engine_metrics import EngineMetrics
+from moorage.server.event_log import EventLog
+from moorage.server.hosts.host import Host, NodeSurvey
+from moorage.server.threads import in_background
+from moorage.spec.cluster import Cluster, Node
+from moorage.spec.config import Config
+from moorage.spec.findings import MoorageError
+from moorage.spec.installation import Installation
+from moorage.spec.node_messages import NodeReport, Telemetry
+
+
+class HostLink:
+    """It is the host's `Listener`."""
+
+    def __init__(self, host: Host, loop: ControlLoop, event_log: EventLog, metrics: EngineMetrics) -> None:
+        self.host = host
+        self._loop, self._event_log, self._metrics = loop, event_log, metrics
+        self._surveying = threading.Lock()
+        """Held until a survey is sent, so that the controller gets them in order."""
+        self._survey_waits = threading.Lock()
+        """Held by the one survey that has yet to begin, which does for all who ask meanwhile."""
+        self._last_lost: dict[str, tuple[str, str]] = {}
+        self._leased: frozenset[Device] = frozenset()
+        host.watch(self)
+
+    def reported(self, node: str, session: str, report: NodeReport) -> None:
+        self._metrics.keep_only(node, report.processes)
+        self._loop.send(events.NodeReported, node, session, report)
+
+    def saw(self, node: str, telemetry: Telemetry) -> None:
+        for process, lines in telemetry.lines.items():
+            self._event_log.add_lines(*model_and_replica_of(process), node, lines)
+        self._metrics.add(node, telemetry.metrics)
+
+    def lost(self, node: str, session: str, why: str) -> None:
+        self._metrics.keep_only(node, ())
+        self._last_lost[node] = session, why
+        self._loop.send(events.NodeLost, node, session, why)
+
+    def has_news(self) -> None:
+        self.survey_soon()
+
+    def survey_soon(self) -> None:
+        def survey() -> None:
+            with self._surveying:
+                self._survey_waits.release()
+                self._survey()
+
+        if self._survey_waits.acquire(blocking=False):
+            self._in_background("surveying the nodes", survey)
+
+    def lease_soon(self, gpus: frozenset[Device]) -> None:
+        def lease() -> None:
+            self._leased &= gpus  # If the call fails, we hold what we held and gain nothing.
+            try:
+                self._leased = self.host.lease(gpus)
+            finally:
+                self._loop.send(events.LeasesChanged, self._leased)
+
+        self._in_background("leasing GPUs", lease)
+
+    def survey_for(self, revision: Revision) -> None:
+        """Blocks. Any event that is sent afterwards finds the state knowing each node's engines for the revision."""
+        # An engine may be slow to name its release. The nodes remember it, and no other survey waits meanwhile.
+        self.host.installations(revision.config)
+        with self._surveying:
+            found = self._survey(revision.config).nodes
+        key = revision.engines_key
+        nodes = [replace(each.node, installations=each.installations.get(key, {})) for each in found]
+        if _awaits_answers(revision, nodes):
+            self.host.installations(revision.config, ask=True)
+            with self._surveying:
+                self._survey(revision.config)
+
+    def installations_for(self, revision: Revision) -> dict[str, Mapping[str, Installation]]:
+        """The same for a dry run, which takes no lease and tells the controller nothing."""
+        found = self.host.installations(revision.config)
+        known = self._loop.state.nodes
+        nodes = [replace(known[name].surveyed.node, installations=found[name]) for name in found if name in known]
+        return self.host.installations(revision.config, ask=True) if _awaits_answers(revision, nodes) else found
+
+    def _survey(self, *others: Config) -> NodeSurvey:
+        survey = self.host.survey([*(each.config for each in self._loop.state.revisions), *others])
+        self._loop.send(events.NodesSurveyed, survey.nodes, survey.findings)
+        for found in survey.nodes:
+            # The controller ignores the loss of a session that it has yet to hear of.
+            session, why = self._last_lost.get(found.node.name, (None, ""))
+            if session == found.session:
+                self._loop.send(events.NodeLost, found.node.name, found.session, why)
+        return survey
+
+    def _in_background(self, doing: str, work: Callable[[], None]) -> None:
+        def contained() -> None:
+            try:
+                work()
+            except MoorageError as refusal:
+                self._event_log.record("nodes", f"{doing} failed: {refusal}".replace("\n", ". "))
+            except Exception as cause:  # noqa: BLE001  It is recorded, with its place in the code.
+                self._event_log.record("server", unexpected(doing, cause).message.replace("\n", ". "))
+
+        in_background(contained)
+
+
+def _awaits_answers(revision: Revision, nodes: list[Node]) -> bool:
+    return Problem(revision.config, Cluster(tuple(nodes)), revision.shapes).awaits_answers

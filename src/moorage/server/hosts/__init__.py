@@ -1,0 +1,1 @@
+"""Where agents live: this machine, or a Ray cluster."""

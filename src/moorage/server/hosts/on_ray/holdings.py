@@ -1,0 +1,69 @@
+"""The GPUs that we hold on a Ray cluster."""
+
+import threading
+from collections.abc import Iterable, Mapping, Set
+
+from moorage.agent.nvml import is_named
+from moorage.planning.room import Device
+from moorage.server.hosts.on_ray.leases import Lease, claim_free
+from moorage.server.hosts.on_ray.members import Member
+
+
+class Holdings:
+    """Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._claiming = threading.Lock()
+        """One claim takes every free GPU of its nodes for a moment, so another would find none."""
+        self._lock = threading.Lock()
+        self._held: dict[Device, Lease] = {}
+
+    def hold(self, gpus: Set[Device], members: Iterable[Member]) -> frozenset[Device]:
+        with self._claiming:
+            self._release(self._snapshot().keys() - gpus)
+            needed = gpus - self._snapshot().keys()
+            short = {gpu.node for gpu in needed}
+            for member, lease in self._claim_free(each for each in members if each.name in short):
+                with self._lock:
+                    gpu = _gpu_of(member, lease)
+                    if gpu and gpu in needed and not member.given_up.is_set():
+                        self._held[gpu] = lease
+                        continue
+                lease.release()
+            return frozenset(self._snapshot())
+
+    def leasable(self, members: Iterable[Member]) -> dict[str, list[str]]:
+        """By node id, Ray's names of the GPUs that we hold or could."""
+        with self._claiming:
+            free = [lease for _, lease in self._claim_free(members)]
+            for lease in free:
+                lease.release()
+            names: dict[str, list[str]] = {}
+            for lease in (*free, *self._snapshot().values()):
+                names.setdefault(lease.node_id, []).append(lease.ray_name)
+            return names
+
+    def release_all_of(self, member: Member) -> None:
+        """After it has been given up. It waits for no claim."""
+        self._release({gpu for gpu, lease in self._snapshot().items() if lease.node_id == member.node_id})
+
+    def _snapshot(self) -> Mapping[Device, Lease]:
+        with self._lock:
+            return dict(self._held)
+
+    def _release(self, gpus: Set[Device]) -> None:
+        with self._lock:
+            leases = [self._held.pop(gpu) for gpu in gpus if gpu in self._held]
+        for lease in leases:
+            lease.release()
+
+    def _claim_free(self, members: Iterable[Member]) -> list[tuple[Member, Lease]]:
+        by_id, held = {member.node_id: member for member in members}, [gpu.node for gpu in self._snapshot()]
+        most = {node_id: member.gpu_count - held.count(member.name) for node_id, member in by_id.items()}
+        leases = claim_free(most, lambda node_id: by_id[node_id].given_up.is_set())
+        return [(by_id[lease.node_id], lease) for lease in leases]
+
+
+def _gpu_of(member: Member, lease: Lease) -> Device | None:
+    gpus = member.node.gpus if member.node else ()
+    return next((Device(member.name, gpu.index) for gpu in gpus if is_named(gpu, lease.ray_name)), None)

@@ -1,0 +1,36 @@
+"""What a moorage.yaml says that has no effect, or that is probably not what was meant."""
+
+from collections.abc import Iterator
+
+from moorage.spec.cluster import Cluster
+from moorage.spec.config import Config
+from moorage.spec.document import KeyPath
+from moorage.spec.findings import Code, Finding, warning
+from moorage.spec.schema import joined_names
+
+_FOR_PLACED_MODELS = ("placement", "survive", "reserve", "spare", "engines")
+
+
+def config_warnings(config: Config, cluster: Cluster) -> Iterator[Finding]:
+    yield from config.origin.warnings
+    for name, model in config.models.items():
+        yield from joined_names(model.aliases, "aliases", config.locate("models", name, "aliases"), name)
+    for path, why in _without_effect(config, cluster):
+        location = config.locate(*path)
+        yield warning(Code.INVALID_INPUT, f"{location.path} has no effect: {why}", "remove it", location=location)
+
+
+def _without_effect(config: Config, cluster: Cluster) -> Iterator[tuple[KeyPath, str]]:
+    given = config.model_dump(exclude_defaults=True, exclude={"models"})
+    if not config.placed_models:
+        keys = [key for key in (*_FOR_PLACED_MODELS, "nodes") if key in given]
+        yield from (((key,), "every model has a url, so Moorage runs none") for key in keys)
+        return
+    if "vllm" in given.get("engines", ()) and all(each.engine == "builtin" for each in config.placed_models.values()):
+        yield ("engines", "vllm"), "every model asks for the built-in engine"
+    if config.survive == "gpu" and cluster.nodes and not cluster.has_gpus:
+        yield ("survive",), "there is no GPU to lose"
+    for node, rules in config.nodes.items():
+        for variable in rules.env:
+            if all(variable in model.env for model in config.placed_models.values()):
+                yield ("nodes", node, "env", variable), "every model sets that variable in its own env, which wins"

@@ -1,0 +1,36 @@
+"""Where a model's files come from."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Need(StrEnum):
+    WEIGHTS = "weights"
+    TOKENIZER = "tokenizer"
+    ALL_BUT_WEIGHTS = "all-but-weights"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A hub id, or a folder when there is no commit."""
+    commit: str | None = None
+    need: Need = Need.WEIGHTS
+    with_code: bool = False
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Everything that one model loads, each at the commit that all its ranks use."""
+
+    model: Source
+    tokenizer: Source | None = None
+    adapters: tuple[tuple[str, Source], ...] = ()
+
+    @property
+    def dummy_weights(self) -> bool:
+        """The engine is to make up the weights, since they are not fetched."""
+        return self.model.need is Need.ALL_BUT_WEIGHTS
+
+    def all(self) -> list[Source]:
+        return [self.model, *([self.tokenizer] if self.tokenizer else []), *(source for _, source in self.adapters)]

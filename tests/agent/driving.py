@@ -1,0 +1,93 @@
+"""This machine's host and its agent, with a test in the controller's place."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from support.replicas import replica
+from support.serving import tiny_model, wait_for
+
+from moorage.server.hosts.local import LocalHost
+from moorage.spec.config import Config, Engines, ModelConfig
+from moorage.spec.node_messages import Goal, Launch, NodeSpec, Part, ProcessSpec, Stage
+from moorage.spec.sources import Source, Sources
+
+KEY = "the-key-of-this-engine"
+
+
+class DrivenNode:
+    def __init__(self, command, folder):
+        self.command, self.folder, self.model = command, folder, tiny_model(folder)
+        self.specs, self.version = {}, 0
+        self.reports, self.lines, self.metrics, self.losses = [], defaultdict(list), {}, []
+        self.host = LocalHost()
+        self.host.watch(self)
+        self.survey()
+
+    def survey(self):
+        [self.surveyed] = self.host.survey([Config(models={}, engines=_engines(self.command))]).nodes
+
+    def spec(self, id_, *, goal=Goal.RUN, command=None, task="generate", source=None, env=(), **keys):
+        model = ModelConfig(model=self.model, env={"SCRIPTED_RECORD": str(self.folder), **dict(env)}, **keys)
+        sources, engines = Sources(source or Source(self.model)), _engines(command or self.command)
+        launch = Launch(replica("m", places=[("here", None)]), model, sources, engines, task)
+        return ProcessSpec(id_, goal, launch, Part("here"), KEY)
+
+    def put(self, *specs):
+        self.specs = self.specs | {spec.id: spec for spec in specs}
+        self.send()
+
+    def set_goal(self, id_, goal):
+        self.put(replace(self.specs[id_], goal=goal))
+
+    def drop(self, id_):
+        self.specs = {each: spec for each, spec in self.specs.items() if each != id_}
+        self.send()
+
+    def send(self):
+        """Returns once the agent has taken it."""
+        self.version += 1
+        self.host.assign(self.surveyed.node.name, self.surveyed.session, NodeSpec(self.version, self.specs))
+        wait_for(lambda: self.reports and self.reports[-1].spec_version == self.version, every=0.01)
+
+    def start(self, id_, **keys):
+        self.put(self.spec(id_, **keys))
+        return self.reaches(id_, Stage.READY)
+
+    def status(self, id_):
+        return self.reports[-1].processes.get(id_)
+
+    def reaches(self, id_, stage):
+        wait_for(lambda: self.status(id_).stage in (stage, Stage.GONE))
+        assert self.status(id_).stage is stage, (self.status(id_), self.lines[id_])
+        return self.status(id_)
+
+    def failure(self, id_):
+        return wait_for(lambda: self.status(id_).failure)
+
+    def script(self, text):
+        """A command that runs this in place of an engine."""
+        file = self.folder / f"engine-{self.version}"
+        file.write_text(f"#!/bin/sh\n{text}\n")
+        file.chmod(0o755)
+        return str(file)
+
+    def close(self):
+        self.host.close()
+
+    def reported(self, node, session, report):
+        self.reports.append(report)
+
+    def saw(self, node, telemetry):
+        self.metrics |= telemetry.metrics
+        for id_, lines in telemetry.lines.items():
+            self.lines[id_] += lines
+
+    def lost(self, node, session, why):
+        self.losses.append(why)
+
+    def has_news(self):
+        pass
+
+
+def _engines(command):
+    return Engines.model_validate({"vllm": {"command": command}})

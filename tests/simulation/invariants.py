@@ -1,0 +1,311 @@
+"""What must hold after every event, and once the faults have stopped.
+
+They are judged by the messages that the controller sends and by what the fake nodes and gateways really do.
+Its state is read only for deadlines and findings, and to see that the routes keep up with it.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from moorage.controller import effects, events
+from moorage.controller.allocation import Phase
+from moorage.controller.problems import job_base
+from moorage.controller.revision import runs_the_same
+from moorage.controller.routes import is_routed
+from moorage.controller.status import status_of
+from moorage.engines.registry import engine_of
+from moorage.planning.replanning import place_beside
+from moorage.planning.room import Device
+from moorage.spec.cluster import Cluster
+from moorage.spec.findings import Code
+from moorage.spec.node_messages import Goal, Stage
+
+LONGEST_ANSWER_SECONDS = 4000
+_LASTING = (Phase.READY, Phase.STUCK, Phase.FAILED)
+
+
+class ViolationError(AssertionError):
+    def __init__(self, rule, detail):
+        super().__init__(rule, detail)
+        self.rule = rule
+
+
+def require(holds, rule, detail=""):
+    if not holds:
+        raise ViolationError(rule, detail)
+
+
+class Invariants:
+    def __init__(self, world):
+        self.world = world
+        self.error_was_injected = self.delay_was_injected = False
+        self._table = world.state.table
+        self._told = {name: {} for name in world.agents}
+        """The processes that each node was last told to have."""
+        self._heard = {}
+        """The newest report that has reached the controller from each session or gateway."""
+        self._assigned_at, self._run_at, self._dropped, self._answered = {}, {}, {}, set()
+        self._sessions = {}
+        """For each engine, those of its nodes when it was assigned."""
+
+    def check_start(self, agent, spec):
+        """Memory is taken, and a GPU is measured, only when a process starts."""
+        running = [each for each in agent.processes.values() if each.is_alive]
+        taken = sum((_memory_of(each.spec) for each in running), _memory_of(spec))
+        for gpu, size in taken.items():
+            total = agent.node.memory_bytes if gpu is None else agent.node.gpus[gpu].card.total_bytes
+            require(size <= total, "overcommitted", f"{spec.id} starts on {agent.name}, GPU {gpu}")
+        mine = {gpu.index for gpu in spec.part.gpus}
+        for other in (each.spec for each in running if each.is_loading):
+            require(mine.isdisjoint(it.index for it in other.part.gpus), "two-starts", f"{spec.id} and {other.id}")
+        require(self.world.leased >= {Device(agent.name, gpu) for gpu in mine}, "not-leased", spec.id)
+
+    def checked(self, step, before, event):
+        """Takes the step, and checks it before any of its effects is carried out."""
+        self._hear(event)
+        kept = _snapshot(before)
+        state, asked = step(before, event)
+        require(_snapshot(before) == kept, "state-changed", type(event).__name__)
+        if asked or type(event) is not events.Tick:
+            self._check_waits(before, state)
+            self._check_effects(asked)
+            self._check_state(state)
+        return state, asked
+
+    def _hear(self, event):
+        if type(event) in (events.NodeReported, events.GatewayReported):
+            source = event.session if type(event) is events.NodeReported else event.report.gateway
+            if source not in self._heard or self._heard[source].version < event.report.version:
+                self._heard[source] = event.report
+
+    def _check_state(self, state):
+        self._check_findings(status_of(state, {}).findings)
+        ready = {each.process_id for each in state.allocations.values() if is_routed(state, each)}
+        require(sorted(ready) == sorted(each.id for each in _engines_in(state.table)), "route-out-of-date")
+        for each in state.allocations.values():
+            require(each.phase in _LASTING or each.deadline < math.inf, "no-deadline", f"{each.id} is {each.phase}")
+
+    def _check_waits(self, before, state):
+        """A deadline would hide that replicas wait for each other, so none may be reached without a cause."""
+        for each in before.allocations.values() if not self.delay_was_injected else ():
+            is_overdue = each.phase is Phase.WAITING and each.deadline <= self.world.now
+            require(not is_overdue or each.id in state.allocations, "deadlock", each.id)
+
+    def _check_findings(self, findings):
+        for finding in findings:
+            is_expected = finding.code is not Code.INTERNAL_ERROR or self.error_was_injected
+            require(is_expected, "internal-error", finding.message)
+
+    def _check_effects(self, asked):
+        stopped, before = {}, self._table
+        for effect in asked:
+            match effect:
+                case effects.AssignNode(node, session, spec):
+                    stopped |= self._note_spec(node, session, spec.processes)
+                case effects.PublishRoutes(table):
+                    self._table = table
+                case effects.Answer(request, outcome):
+                    require(request not in self._answered, "answered-twice", request)
+                    self._answered.add(request)
+                    self._check_findings(outcome.findings)
+                    is_blamed = any(each.code is Code.NODE_LOST for each in outcome.findings)
+                    require(self.delay_was_injected or not is_blamed, "deadlock", request)
+        if self._table is not before:
+            self._check_table(before, self._table)
+        for spec in stopped.values():
+            if self._is_healthy(spec.id):
+                self._check_drained(spec)
+
+    def _note_spec(self, node, session, processes):
+        """Returns those that were to run until now."""
+        before, self._told[node] = self._told[node], processes
+        for id_ in processes:
+            if id_ not in before:
+                self._assigned_at.setdefault(id_, self.world.now)
+                self._sessions.setdefault(id_, {})[node] = session
+        running = (each for each in before.values() if each.goal is Goal.RUN)
+        return {it.id: it for it in running if it.id not in processes or processes[it.id].goal is not Goal.RUN}
+
+    def _check_table(self, before, table):
+        require(table.version > before.version, "table-version", table.version)
+        routed = {each.id: each for each in _engines_in(table)}
+        for endpoint in routed.values():
+            self._check_ready(endpoint)
+        self._check_names(before, table)
+        for endpoint in (each for each in _engines_in(before) if each.id not in routed):
+            self._dropped[endpoint.id] = table.version, self.world.now
+            if self._is_healthy(endpoint.id) and self.world.stopping_since is None:
+                self._check_dropped(self.world.parts_of(endpoint.id)[0][1].spec, table)
+
+    def _check_names(self, before, table):
+        """A name is given to a model only once that can answer."""
+        for name, model in _names_in(table) - _names_in(before):
+            route = table.routes[model]
+            require(route.endpoints or not route.required, "renamed-early", name)
+
+    def _check_ready(self, endpoint):
+        """As far as the controller can know."""
+        for node, session in self._sessions.get(endpoint.id, {"": ""}).items():
+            spec, report = self._told.get(node, {}).get(endpoint.id), self._heard.get(session)
+            status = report and report.processes.get(endpoint.id)
+            require(spec and spec.goal is Goal.RUN and status and not status.failure, "routed-unready", endpoint.id)
+            if not spec.node_rank:
+                is_right = (endpoint.url, endpoint.key) == (f"http://{node}:{status.port}/v1", spec.key)
+                require(status.stage is Stage.READY and is_right, "routed-unready", endpoint.id)
+
+    def _is_healthy(self, id_):
+        agents, sessions = self.world.agents, self._sessions[id_]
+        if any(agents[node].is_lost or agents[node].session != session for node, session in sessions.items()):
+            return False
+        parts = [process for _, process in self.world.parts_of(id_)]
+        return len(parts) == len(sessions) and all(each.is_sound and not each.is_loading for each in parts)
+
+    def _check_drained(self, spec):
+        require(all(each.id != spec.id for each in _engines_in(self._table)), "not-drained", f"{spec.id} is routed")
+        if spec.id not in self._dropped:
+            return
+        world, (version, since) = self.world, self._dropped[spec.id]
+        since = since if world.stopping_since is None else min(since, world.stopping_since)
+        name = spec.launch.replica.model
+        models = (each.revision.models.get(name) for each in world.commands.values() if each.revision)
+        if world.now < since + min(each.timeouts.drain for each in models if each):
+            for gateway in world.gateways:
+                is_done = gateway.table.version >= version and all(each.endpoint != spec.id for each in gateway.open)
+                require(is_done, "not-drained", f"{spec.id} on {gateway.name}")
+
+    def _check_dropped(self, spec, table):
+        """A healthy engine has left the routes: that must have been allowed, and leave its model enough."""
+        name, commands, assigned_at = (
+            spec.launch.replica.model,
+            self.world.commands.values(),
+            self._assigned_at[spec.id],
+        )
+        route = table.routes.get(name)
+        if route is None or route.is_external:
+            return
+        # What a rollback restores may take the place of what the change had started.
+        allowing = (each for each in commands if each.allow_restarts)
+        if any(each.outcome is None or each.asked_at <= assigned_at <= each.answered_at for each in allowing):
+            return
+        configs = [each.config for each in self._revisions_in_play()]
+        models = [each.models[name] for each in configs if name in each.placed_models]
+        rivals = [
+            other.launch.model
+            for node in self._sessions[spec.id]
+            for other in self._told[node].values()
+            if other.goal is Goal.DOWNLOAD and other.launch.replica.model != name
+        ]
+        if any(rival.priority > model.priority for rival in rivals for model in models):
+            return
+        left = len(route.endpoints)
+        require(left >= min(each.replicas.min for each in models), "below-minimum", spec.id)
+
+        applied = (it for it in commands if it.revision and it.outcome and it.outcome.applied)
+        configs += [each.revision.config for each in applied if each.asked_at >= assigned_at]
+        is_own_change = any(_is_outdated(spec, each) for each in configs) or any(it != models[0] for it in models)
+        is_own_change |= len({each.reserve for each in configs}) > 1  # It may no longer fit where it is.
+        is_needed = not left and any(self._has_requests(name, each) for each in self.world.gateways)
+        is_scaled = models[0].replicas.min < models[0].replicas.ceiling and (rivals or not is_needed)
+        is_spare = left >= models[0].replicas.ceiling and self._may_have_moved(spec, route)
+        require(is_own_change or is_scaled or is_spare, "bystander-stopped", spec.id)
+
+    def _may_have_moved(self, spec, route):
+        """It was started for a change that was given up, or has a successor on a node that has come back."""
+        changes = (each for each in self.world.commands.values() if each is not self.world.startup and each.revision)
+        if any(each.asked_at <= self._assigned_at[spec.id] <= each.answered_at for each in changes):
+            return True
+        newer = (each.id for each in route.endpoints if self._assigned_at[each.id] > self._assigned_at[spec.id])
+        return any(self.world.agents[node].sessions > 1 for id_ in newer for node in self._sessions[id_])
+
+    def _has_requests(self, name, gateway):
+        load = gateway.name in self._heard and self._heard[gateway.name].loads.get(name)
+        return bool(load and load.ongoing + load.queued)
+
+    def _revisions_in_play(self):
+        """The one that was last answered as applied, and those that have no answer yet."""
+        commands = [each for each in self.world.commands.values() if each.revision]
+        applied = [each for each in commands if each.outcome and each.outcome.applied]
+        return [each.revision for each in (*applied[-1:], *(each for each in commands if each.outcome is None))]
+
+    def check_answers(self):
+        """They come even while the faults go on."""
+        world = self.world
+        for request, command in list(world.commands.items()):
+            deadline = world.now + LONGEST_ANSWER_SECONDS
+            while command.outcome is None and world.now < deadline and not world.has_exited:
+                world.run(20)
+            require(command.outcome, "unanswered", request)
+
+    def check_end(self):
+        """Ends every fault, and then all must come right."""
+        world = self.world
+        world.calm_down()
+        require(world.run_until_quiet(within=20_000), "never-quiet", world.log[-3:])
+        for request, command in world.commands.items():
+            require(command.outcome, "unanswered", request)
+        if world.stopping_since is not None:
+            require(world.has_exited, "never-exits")
+            return
+        [revision] = self._revisions_in_play()
+        config, table = revision.config, self._table
+        require(all(each.table is table for each in world.gateways), "gateway-behind")
+        aliases = {name: route.aliases for name, route in table.routes.items()}
+        require(aliases == {name: each.aliases for name, each in config.models.items()}, "wrong-config", aliases)
+
+        running = {each.spec.id: each.spec for _, each in world.alive()}
+        require(running.keys() == {each.id for each in _engines_in(table)}, "leak", list(running))
+        used = {Device(agent.name, gpu.index) for agent, each in world.alive() for gpu in each.spec.part.gpus}
+        require(world.leased == used, "lease-leak", world.leased ^ used)
+        for name, model in config.placed_models.items():
+            own = [each for each in running.values() if each.launch.replica.model == name]
+            require(len(own) <= model.replicas.min, "too-many", name)
+            if len(own) < model.replicas.min or any(_is_outdated(each, config) for each in own):
+                require(not self._has_room(name, running.values()), "minimum-missing", name)
+                require(any(each.model == name for each in world.status().findings), "unexplained", name)
+
+    def _has_room(self, name, running):
+        """For one more replica, as it would now be planned, on the hardware as it really is."""
+        state = self.world.state
+        problem = job_base(state, state.active)["problem"]
+        found = {node.name: node.installations for node in problem.cluster.nodes}
+        cluster = Cluster(tuple(replace(it.node, installations=found[it.name]) for it in self.world.agents.values()))
+        config = problem.config.model_copy(update={"nodes": state.active.config.nodes})
+        replicas = [each.launch.replica for each in running]
+        lengths = {each.model: each.max_model_len for each in replicas}
+        return place_beside(replace(problem, config=config, cluster=cluster), replicas, {name: 1}, lengths) is not None
+
+
+def _memory_of(spec):
+    """By GPU, and under None the RAM."""
+    replica, taken = spec.launch.replica, Counter()
+    for rank in (each for each in replica.ranks if each.node == spec.part.node):
+        taken[rank.gpu] += rank.taken_bytes
+        if rank.gpu is not None:
+            taken[None] += engine_of(replica).capabilities.host_bytes(len(replica.ranks))
+    return taken
+
+
+def _engines_in(table):
+    return (each for route in table.routes.values() if not route.is_external for each in route.endpoints)
+
+
+def _names_in(table):
+    return {(name, route.name) for route in table.routes.values() for name in (route.name, *route.aliases)}
+
+
+def _is_outdated(spec, config):
+    replica = spec.launch.replica
+    model, rules = config.placed_models.get(replica.model), [(config.nodes.get(it.node), it) for it in replica.ranks]
+    return (
+        model is None
+        or not runs_the_same(spec.launch.model, model)
+        or (spec.launch.engines, spec.part.env) != (config.engines, config.node_env(spec.part.node))
+        or any(node and (node.drain or rank.gpu in node.exclude_gpus) for node, rank in rules)
+    )
+
+
+def _snapshot(state):
+    """All else that a state holds is frozen."""
+    own = [value.copy() if type(value) is dict else value for value in vars(state).values()]
+    return own, dict(state.table.routes), [dict(node.spec.processes) for node in state.nodes.values()]

@@ -189,3 +189,10 @@ def test_what_a_rollback_left_serving_can_make_way_for_the_next_change(serving):
     change = world.apply(config(m={**model, "env": {"VERSION": "3"}}))
     assert min(watch(world, lambda: len(engines(world, "m")), lambda: change.outcome)) == 2
     assert change.outcome.applied
+
+
+def test_a_dry_run_lists_the_roll_of_a_model_on_demand_that_is_running(serving):
+    world = serving(gpus(2), m=WHOLE | ON_DEMAND)
+    world.send("m", 1, 100)
+    other_vllm = config({"engines": {"vllm": {"command": "/opt/next/vllm"}}}, m=WHOLE | ON_DEMAND)
+    assert world.run(30).dry_run(other_vllm).rolls == ("m/0",)

@@ -130,6 +130,14 @@ def test_what_has_no_place_comes_with_the_reason(serving):
     assert (states(world.run(60), "y"), finding(world.status(), "gpu-overcommitted").model) == (["ready"], "x")
 
 
+def test_a_change_that_needs_a_lost_node_names_the_loss_and_not_a_drain(serving):
+    world = serving(nodes("ab"), x=WHOLE)
+    world.lose("b")
+    outcome = world.answer(world.run(5).apply(config(x=WHOLE, y=WHOLE)))
+    assert (outcome.applied, finding(outcome, "node-lost").message) == (False, "b was lost: it stopped answering")
+    assert not any("nodes" in (fix.patch or {}) for each in outcome.findings for fix in each.fixes)
+
+
 def test_a_lesser_model_gives_way_to_a_first_replica_but_not_to_a_second(serving):
     for count, names, lesser in ((1, "ab", "pending"), (2, "abc", "ready")):
         world = serving(nodes(names), x={**WHOLE, "priority": 1, "replicas": count}, y=WHOLE)

@@ -70,6 +70,22 @@ def test_a_killed_agent_takes_its_engine_along_and_is_replaced(serve, cluster):
         wait_for(lambda: cluster.gpus_in_use() == 2)
 
 
+def test_a_rollback_leaves_alone_a_model_that_recovered_meanwhile(serve, cluster, scripted, gate, tmp_path):
+    alone = {"gpu_memory_utilization": 0.6}
+    with serve(chat=alone) as server:
+        [node], [lost] = node_of(server, "chat"), server.pids()
+        broken = scripted(chat=alone, new={**alone, "env": {"SCRIPTED_CRASH": "ValueError: no good"} | gate.start})
+        with server.applying(tmp_path, broken) as apply:
+            wait_for(gate.arrivals)
+            cluster.agent_on(node).kill()
+            wait_for(lambda: not is_alive(lost), NOTHING_IS_LEFT_SECONDS)
+            assert server.ask("chat") == counted(4)
+            recovered = server.pids("chat")
+            gate.open()
+            assert apply.exit_code() == 1
+        assert (server.ask("chat"), server.pids()) == (counted(4), recovered)
+
+
 def test_a_frozen_nodes_requests_move_and_it_is_used_again_when_it_thaws(serve, cluster):
     with serve(chat={"env": {"SCRIPTED_DELAY": 0.05}}) as server:
         [node], [engine] = node_of(server, "chat"), server.pids()

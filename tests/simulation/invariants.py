@@ -18,7 +18,7 @@ from moorage.engines.registry import engine_of
 from moorage.planning.replanning import place_beside
 from moorage.planning.room import Device
 from moorage.spec.cluster import Cluster
-from moorage.spec.findings import Code
+from moorage.spec.findings import Code, Severity
 from moorage.spec.node_messages import Goal, Stage
 
 LONGEST_ANSWER_SECONDS = 4000
@@ -109,7 +109,9 @@ class Invariants:
                     require(request not in self._answered, "answered-twice", request)
                     self._answered.add(request)
                     self._check_findings(outcome.findings)
-                    is_blamed = any(each.code is Code.NODE_LOST for each in outcome.findings)
+                    is_blamed = any(
+                        (it.code, it.severity) == (Code.NODE_LOST, Severity.ERROR) for it in outcome.findings
+                    )
                     require(self.delay_was_injected or not is_blamed, "deadlock", request)
         if self._table is not before:
             self._check_table(before, self._table)
@@ -201,10 +203,11 @@ class Invariants:
         left = len(route.endpoints)
         require(left >= min(each.replicas.min for each in models), "below-minimum", spec.id)
 
-        applied = (it for it in commands if it.revision and it.outcome and it.outcome.applied)
+        applied = [it for it in commands if it.revision and it.outcome and it.outcome.applied]
+        placed_under = [each.revision.config for each in applied if each.asked_at < assigned_at][-1:]
         configs += [each.revision.config for each in applied if each.asked_at >= assigned_at]
         is_own_change = any(_is_outdated(spec, each) for each in configs) or any(it != models[0] for it in models)
-        is_own_change |= len({each.reserve for each in configs}) > 1  # It may no longer fit where it is.
+        is_own_change |= len({each.reserve for each in (*placed_under, *configs)}) > 1  # It may no longer fit.
         is_needed = not left and any(self._has_requests(name, each) for each in self.world.gateways)
         is_scaled = models[0].replicas.min < models[0].replicas.ceiling and (rivals or not is_needed)
         is_spare = left >= models[0].replicas.ceiling and self._may_have_moved(spec, route)

@@ -12,6 +12,7 @@ from moorage.controller.update import Update
 from moorage.planning.room import Device
 
 _CHANGING_MEMORY = (Phase.STARTING, Phase.STOPPING)
+_LASTING = (Phase.READY, Phase.STUCK, Phase.FAILED)
 
 
 def admit(update: Update, devices: Collection[Device]) -> None:
@@ -102,16 +103,20 @@ def _is_rolling(state: State) -> bool:
 
 def _ahead_of(state: State, allocation: Allocation) -> Allocation | None:
     """Where room is still to be given up, replicas take it in the order that was planned."""
-    if not (_is_rolling(state) and (state.is_incoming(allocation) or allocation.model in state.replacing)):
+    if not _is_rolling(state):
         return None
     rivals = (each for device in overpromised(state, allocation) for each in state.on_device(device))
     earlier = (each for each in rivals if each.revision == allocation.revision and each.serial < allocation.serial)
     return next((each for each in earlier if each.phase not in HOLDS_MEMORY and not each.has_failed), None)
 
 
+def _capacity(state: State, device: Device) -> int:
+    """During a change of `reserve`, the larger, since both revisions' replicas have been placed there."""
+    return max(each.get(device, 0) for each in state.capacity.values())
+
+
 def _missing(state: State, allocation: Allocation) -> dict[Device, int]:
-    capacity = state.capacity[state.revision_of(allocation).number]
-    free = {device: capacity.get(device, 0) - state.held.get(device, 0) for device in allocation.demand}
+    free = {device: _capacity(state, device) - state.held.get(device, 0) for device in allocation.demand}
     return shortage(allocation.demand, free)
 
 
@@ -125,18 +130,32 @@ def _make_way(update: Update, waiting: Allocation) -> None:
         missing = shortage(missing, leaving.demand)
     if not missing:
         return
-    stopping = in_the_way(missing, (footprint_of(each) for each in holders.values() if _may_go(state, each, waiting)))
+    may_go = [footprint_of(each) for each in holders.values() if _may_go(state, each, waiting)]
+    spare = {name: spare_replicas(state, name, minimum_of(state, name)) for name in {each.model for each in may_go}}
+    stopping = in_the_way(missing, may_go, spare)
     if stopping is None:
-        if any(each.phase is Phase.STUCK for each in holders.values()):
-            update.remove(waiting)  # Its room may never come, so it is placed again.
-        return
-    spare = {name: spare_replicas(state, name, minimum_of(state, name)) for name in {each.model for each in stopping}}
-    if all(_may_be_forced(state, holders[each.id], waiting) for each in below_minimum(stopping, spare)):
+        _place_again(update, waiting)
+    elif all(_may_be_forced(state, holders[each.id], waiting) for each in below_minimum(stopping, spare)):
         for one in stopping:
             displace(update, holders[one.id])
     else:
         for name in dict.fromkeys(each.model for each in stopping):
             _hold_up(state, name, missing)
+
+
+def end_stalemate(update: Update) -> None:
+    """A roll may count on a replica that has since gone. Then its replicas wait, with nothing under way to wait for."""
+    state = update.state
+    if not state.held_up or state.jobs or state.errors or state.leasing is not None:
+        return
+    passing = [each for each in state.allocations.values() if each.phase not in _LASTING]
+    for allocation in passing if all(each.phase is Phase.WAITING for each in passing) else ():
+        _place_again(update, allocation)
+
+
+def _place_again(update: Update, waiting: Allocation) -> None:
+    update.record(waiting.replica.name, "cannot have the room that was planned for it, and is placed again")
+    update.remove(waiting)
 
 
 def _hold_up(state: State, name: str, devices: Iterable[Device]) -> None:
@@ -152,9 +171,8 @@ def making_way_for(state: State, allocation: Allocation) -> list[Allocation]:
 
 def overpromised(state: State, allocation: Allocation) -> list[Device]:
     """Those of its devices that cannot hold all of their allocations at once."""
-    capacity = state.capacity[state.revision_of(allocation).number]
     promised = {device: sum(each.demand[device] for each in state.on_device(device)) for device in allocation.demand}
-    return list(shortage(promised, capacity))
+    return list(shortage(promised, {device: _capacity(state, device) for device in promised}))
 
 
 def _may_go(state: State, holder: Allocation, waiting: Allocation) -> bool:
@@ -174,8 +192,10 @@ def _may_be_forced(state: State, holder: Allocation, waiting: Allocation) -> boo
     def is_under_way(each: Allocation) -> bool:
         if each.desired is not Desired.RUN:
             return each.phase in (Phase.DRAINING, Phase.STOPPING) or (each.phase is Phase.READY and not each.is_serving)
-        is_successor = each.revision == waiting.revision and each.phase is not Phase.READY
-        return is_successor and not (each.phase is Phase.WAITING and _missing(state, each))
+        if each.revision != waiting.revision or each.phase is Phase.READY:
+            return False
+        is_behind = each.serial > waiting.serial and _ahead_of(state, each)
+        return not (each.phase is Phase.WAITING and (is_behind or _missing(state, each)))
 
     return not any(map(is_under_way, state.of_model(holder.model)))
 

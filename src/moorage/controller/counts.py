@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from moorage.controller.admission import overpromised
-from moorage.controller.allocation import Desired, Phase, healthiest_first
+from moorage.controller.allocation import Allocation, Desired, Phase, healthiest_first
 from moorage.controller.lifecycle import enter
 from moorage.controller.problems import may_stay
 from moorage.controller.scaling import averaged, rescale
@@ -31,8 +31,8 @@ def reconcile(update: Update, name: str) -> None:
     if bool(replaced) != (name in state.replacing):
         state.replacing ^= {name}
     if replaced:
-        still_needed = max(wanted - sum(each.is_serving for each in state.own(name)), 0)
-        for allocation in healthiest_first(replaced)[still_needed:]:
+        still_needed = max(state.models[name].scale.count - sum(each.is_serving for each in state.own(name)), 0)
+        for allocation in _most_worth_keeping(state, replaced)[still_needed:] if len(replaced) > still_needed else ():
             update.desire(allocation, Desired.STOP)
 
     is_short = len(own) < wanted and state.stopping_since is None
@@ -42,6 +42,11 @@ def reconcile(update: Update, name: str) -> None:
         update.set_model(name, unplaced=None)
     if is_short != (name in state.short):
         state.short ^= {name}
+
+
+def _most_worth_keeping(state: State, replaced: list[Allocation]) -> list[Allocation]:
+    """Those whose room is counted on come last, since the model may be unable to spare another after them."""
+    return sorted(healthiest_first(replaced), key=lambda it: (not it.is_serving, bool(overpromised(state, it))))
 
 
 def _recall(update: Update, name: str) -> None:

@@ -21,12 +21,15 @@ def shortage(demand: Mapping[Device, int], free: Mapping[Device, int]) -> dict[D
     return {device: size - free.get(device, 0) for device, size in demand.items() if size > free.get(device, 0)}
 
 
-def in_the_way(missing: Mapping[Device, int], holders: Iterable[Footprint]) -> list[Footprint] | None:
+def in_the_way(
+    missing: Mapping[Device, int], holders: Iterable[Footprint], spare: Mapping[str, int]
+) -> list[Footprint] | None:
     """Those whose room makes up what is missing, with none to spare; None when all of them would not be enough.
 
-    Those that do not serve go first.
+    Those that do not serve go first, and then those that their models can spare. The order of `holders` has no part.
     """
-    chosen = sorted((each for each in holders if each.demand.keys() & missing.keys()), key=lambda it: it.is_serving)
+    there = (each for each in holders if each.demand.keys() & missing.keys())
+    chosen = sorted(there, key=lambda it: (it.is_serving, spare.get(it.model, 0) <= 0, it.id))
     surplus = {device: sum(each.demand.get(device, 0) for each in chosen) - size for device, size in missing.items()}
     if any(size < 0 for size in surplus.values()):
         return None
@@ -66,11 +69,11 @@ def play_through(
     waiting, running = list(added), list(displaced)
     order, forced = list[Footprint](), list[Footprint]()
     while waiting:
-        options = [(each, in_the_way(shortage(each.demand, room), running) or []) for each in waiting]
+        options = [(each, in_the_way(shortage(each.demand, room), running, left) or []) for each in waiting]
         # All that have room start together. Otherwise, the one that costs least.
         batch = [(each, way) for each, way in options if not way]
         for one, stopping in batch or [min(options, key=lambda it: (len(below_minimum(it[1], left)), len(it[1])))]:
-            if not stopping and shortage(one.demand, room) and in_the_way(shortage(one.demand, room), running):
+            if not stopping and shortage(one.demand, room) and in_the_way(shortage(one.demand, room), running, left):
                 continue  # Another of this batch has taken the room.
             forced += below_minimum(stopping, left)
             for gone in stopping:

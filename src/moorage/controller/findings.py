@@ -16,12 +16,16 @@ def findings_of(state: State) -> Iterator[Finding]:
     yield from (_stuck(each) for each in state.allocations.values() if each.phase is Phase.STUCK)
     yield from state.errors.values()
     yield from (_graded(state, name, model.unplaced) for name, model in state.models.items() if model.unplaced)
-    for name, node in state.nodes.items():
-        if node.lost:
-            yield Finding(Code.NODE_LOST, Severity.WARNING, f"{name} was lost: {node.lost}")
+    yield from losses(state).values()
     yield from state.node_findings
     yield from corrections_of(state, state.active)
     yield from state.remarks
+
+
+def losses(state: State) -> dict[str, Finding]:
+    """By node."""
+    lost = {name: node.lost for name, node in state.nodes.items() if node.lost}
+    return {name: Finding(Code.NODE_LOST, Severity.WARNING, f"{name} was lost: {why}") for name, why in lost.items()}
 
 
 def failures(state: State, models: Iterable[str]) -> Iterator[Finding]:

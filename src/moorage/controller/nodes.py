@@ -91,6 +91,9 @@ def leases_changed(update: Update, event: LeasesChanged) -> None:
     state.leased, state.leasing = asked & event.held, None
     update.due_devices |= dict.fromkeys(sorted(gained))
     update.gpus_changed = True
+    if event.held - asked:  # They were granted on a node that has been lost since, and may have come back.
+        state.leasing = state.leased
+        update.effects.append(HoldLeases(state.leased))
     if refused:
         state.refused |= refused
         state.survey_at = min(state.survey_at, update.now + SURVEY_SOON_SECONDS)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from moorage.controller.allocation import Desired, Phase, healthiest_first
+from moorage.controller.findings import losses
 from moorage.controller.jobs.rollout import RolloutJob, RolloutPlan, Running
 from moorage.controller.problems import job_base, suits
 from moorage.controller.revision import Revision, changes_between
@@ -58,6 +59,7 @@ def rollout_job(state: State, candidate: Revision) -> RolloutJob:
         needed={name: needed(name) for name in candidate.models},
         spare={name: serving[name] - minimum(name) for name in placed},
         lengths={each.replica.model: each.replica.max_model_len for each in running.values() if each.suits},
+        losses=losses(state),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from moorage.controller import answers
-from moorage.controller.admission import displace
+from moorage.controller.admission import displace, overpromised
 from moorage.controller.allocation import Allocation, Desired, History, Phase
 from moorage.controller.effects import Answer, ShowPlan
 from moorage.controller.errors import unexpected
@@ -111,6 +111,10 @@ def _plan(update: Update, rollout: Rollout) -> None:
         roll_back(update, error(Code.NODE_LOST, message, "apply it again once the nodes are steady"))
         return
     state.rollout = replace(rollout, plans=rollout.plans + 1, needs_plan=False)
+    # The new plan says anew who makes way for whom.
+    for allocation in [it for it in state.allocations.values() if state.is_incoming(it)]:
+        if allocation.phase in (Phase.DOWNLOADING, Phase.WAITING) and overpromised(state, allocation):
+            update.remove(allocation)
     if state.active.number:
         start_job(update, Lane.CHANGE, rollout_job(state, rollout.candidate))
     else:

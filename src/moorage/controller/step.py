@@ -68,6 +68,7 @@ def _step(state: State, event: events.Event) -> tuple[State, list[Effect]]:
 def _take_in(update: Update, event: events.Event) -> None:  # noqa: C901  One case for each kind of event.
     match event:
         case events.Tick():
+            admission.end_stalemate(update)
             _notice_deadlines(update)
         case events.Submitted():
             rollouts.submit(update, event)

@@ -18,7 +18,7 @@ from moorage.planning.replanning import (
     with_taken,
 )
 from moorage.planning.room import empty_room
-from moorage.spec.findings import Code, Finding, Fix, InputError, Severity, Verdict
+from moorage.spec.findings import Code, Finding, Fix, InputError, Severity, Verdict, verdict_of
 from moorage.spec.plan import Plan, Replica
 
 
@@ -52,7 +52,7 @@ class RolloutPlan(Result):
     displaced: tuple[str, ...] = ()
     """Those whose room was counted on."""
     rolls: tuple[Replica, ...] = ()
-    """Those that get a successor."""
+    """Those that get a successor: at once or, for a model with `min: 0`, for as long as it is called."""
     restarts: tuple[Replica, ...] = ()
     """Those that must stop though their model cannot spare them, or must move though their model is unchanged."""
     lengths: Mapping[str, int] = field(default_factory=dict)
@@ -71,8 +71,20 @@ class RolloutJob(Job):
     spare: Mapping[str, int]
     """Each model's serving replicas above its minimum."""
     lengths: Mapping[str, int]
+    losses: Mapping[str, Finding]
+    """By node."""
 
     def run(self) -> RolloutPlan:
+        """The planner takes a lost node for a drained one, which no patch to the user's file would bring back."""
+        plan = self._plan()
+        findings = [replace(each, fixes=tuple(filter(self._is_possible, each.fixes))) for each in plan.findings]
+        causes = self.losses.values() if verdict_of(findings) is Verdict.FAILS else ()
+        return replace(plan, findings=(*findings, *causes))
+
+    def _is_possible(self, fix: Fix) -> bool:
+        return self.losses.keys().isdisjoint((fix.patch or {}).get("nodes", ()))
+
+    def _plan(self) -> RolloutPlan:
         """New replicas go beside all that serve; else in their forerunners' place; else in other models'."""
         problem = replace(self.problem, cluster=with_taken(self.problem.cluster, self.taken))
         try:
@@ -103,6 +115,8 @@ class RolloutJob(Job):
             return RolloutPlan(tuple(errors))
         staying = {id_: replica for id_, replica in kept.items() if id_ not in set(gone)}
         outgoing, successors = [id_ for id_ in self.running if id_ not in staying], {each.model for each in added}
+        on_demand = {each.model for each in plan.on_demand}
+        rolled = (id_ for id_ in outgoing if everyone[id_].model in successors | (set() if id_ in kept else on_demand))
         moved = (id_ for id_ in gone if harms.get(id_) is _Harm.MOVED)
         roll = self._roll(everyone, gone, added)
         restarts = dict.fromkeys((*(each.id for each in roll.forced), *moved))
@@ -111,7 +125,7 @@ class RolloutJob(Job):
             added=self.additions(added[int(each.id)] for each in roll.order),
             outgoing=tuple(outgoing),
             displaced=tuple(gone),
-            rolls=tuple(everyone[id_] for id_ in outgoing if everyone[id_].model in successors),
+            rolls=tuple(everyone[id_] for id_ in rolled),
             restarts=tuple(everyone[id_] for id_ in restarts),
             lengths={each.model: each.max_model_len for each in (*plan.on_demand, *staying.values(), *added)},
         )

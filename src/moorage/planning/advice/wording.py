@@ -64,7 +64,7 @@ def _no_card(refusal: refusals.NoCard, problem: Problem) -> list[Finding]:
     if (wanted := problem.config.models[name].gpu) and available != "no usable card":
         message = f"{name} asks for {' or '.join(wanted)}, and there is none to use\nThe hardware is {available}."
         return [_about(problem, name, Code.RESOURCE_MISSING, message, "gpu")]
-    message = f"{name} has nowhere to run: every node is drained or has its cards excluded"
+    message = f"{name} has nowhere to run: every node is lost, is drained or has its cards excluded"
     return [error(Code.TOO_FEW_GPUS, message, model=name, location=problem.config.locate("nodes"))]
 
 

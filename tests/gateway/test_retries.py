@@ -92,6 +92,23 @@ async def test_a_stream_that_kills_engines_gets_two(rig, second):
     assert engines_asked(rig) == 2
 
 
+@pytest.mark.parametrize(("faults", "status"), [(2, 200), (9, 502)])
+async def test_where_engines_were_crashing_already_it_takes_three_to_blame_a_request(rig, faults, status):
+    crashed, *_ = await rig.start(5)
+    rig.lose(crashed)
+    rig.next_faults(*[Fault("reset")] * faults)
+    assert ((await rig.chat()).status, engines_asked(rig)) == (status, 3)
+
+
+async def test_the_crashes_that_a_request_was_blamed_for_do_not_excuse_the_next(rig):
+    toys = await rig.start(6)
+    rig.next_faults(*[Fault("reset")] * 9)
+    await rig.chat()
+    for toy in (toy for toy in toys if toy.requests):
+        rig.lose(toy)
+    assert ((await rig.chat()).status, engines_asked(rig)) == (502, 4)
+
+
 async def test_a_stream_that_moved_along_with_a_killer_goes_on(rig):
     [first] = await rig.start()
     first.faults = [Fault("freeze", 8), Fault("freeze")]

@@ -95,7 +95,7 @@ class Gateway:
         if table.version > self.table.version:
             difference = self._pools.take(table)
             if self._engines:
-                self._engines.abort(difference.lost)
+                self._engines.take_losses(difference.lost)
             self._dispatcher.reconsider(difference)
         self._reporter.report_at_once()
 

@@ -1,7 +1,9 @@
 """The connections to engines, and what is open on each."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+import time
+from collections import deque
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
@@ -17,6 +19,7 @@ from moorage.spec.routes import Endpoint
 CONNECT_SECONDS = 5
 KEEP_ALIVE_SECONDS = 3
 """vLLM closes an idle connection after 5, and a request sent at that moment would be lost."""
+RECENT_CRASH_SECONDS = 60
 
 _ANTHROPIC_HEADERS = ("anthropic-version", "anthropic-beta")
 
@@ -56,6 +59,7 @@ class Engines:
     def __init__(self) -> None:
         self.explained: WeakSet[Upstream] = WeakSet()
         """Those whose failure a request has been blamed for."""
+        self._crashes: deque[tuple[float, Upstream]] = deque(maxlen=256)
         self._links: dict[Upstream, Link] = {}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
@@ -78,7 +82,7 @@ class Engines:
         link = self._links.get(upstream) or self._links.setdefault(upstream, Link(now))
         link.deadlines.add(deadline)
         if upstream.is_lost:
-            self.abort([upstream])
+            self._abort([upstream])
         return link
 
     def unwatch(self, upstream: Upstream, link: Link, deadline: asyncio.Timeout) -> None:
@@ -86,7 +90,16 @@ class Engines:
         if not link.deadlines:
             del self._links[upstream]
 
-    def abort(self, lost: Iterable[Upstream]) -> None:
+    def take_losses(self, lost: Sequence[Upstream]) -> None:
+        self._crashes += ((time.monotonic(), each) for each in lost if each.has_crashed)
+        self._abort(lost)
+
+    def were_failing(self, model: str, before: float) -> bool:
+        """Whether one of its engines crashed shortly before that time, and no request has been blamed."""
+        recent = (each for at, each in self._crashes if before - RECENT_CRASH_SECONDS < at < before)
+        return any(each.endpoint.served_name == model and each not in self.explained for each in recent)
+
+    def _abort(self, lost: Iterable[Upstream]) -> None:
         for link in filter(None, map(self._links.get, lost)):
             for deadline in link.deadlines:
                 if deadline.when() is None:

@@ -1,8 +1,11 @@
 # Moorage and Ray beside vLLM. This file has never been built.
 #
-#   docker build -f deploy/Dockerfile -t moorage .
-#   docker run --init --gpus all --shm-size 8g -p 8000:8000 -e MOORAGE_API_KEY -e HF_TOKEN \
-#     -v ./moorage.yaml:/etc/moorage/moorage.yaml -v models:/root/.cache/huggingface moorage
+#   docker build -f deploy/Dockerfile -t moorage:1 .
+#   docker run --init --stop-timeout 330 --gpus all --shm-size 8g -p 8000:8000 -e MOORAGE_API_KEY -e HF_TOKEN \
+#     -v ./config:/etc/moorage:ro -v models:/root/.cache/huggingface moorage:1
+#
+# Without --stop-timeout, Docker kills the server 10 s into its drain. ./config is the folder that holds moorage.yaml:
+# a file that is mounted by itself goes stale when an editor replaces it.
 
 ARG VLLM_VERSION=0.33.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}

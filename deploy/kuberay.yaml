@@ -1,9 +1,10 @@
-# A Ray cluster with Moorage beside its head, from the image of deploy/Dockerfile.
-# The pod templates, the Service and the ConfigMap pass a real API server. It has never been run by the KubeRay operator.
+# A Ray cluster with Moorage beside its head, from the image of deploy/Dockerfile. Give each build a tag of its own.
+# The pod templates and the other objects pass a real API server. It has never been run by the KubeRay operator.
 #
 #   kubectl create secret generic moorage --from-env-file=secrets.env
+#   kubectl create secret generic moorage-keys --from-file=keys.yaml
 #
-# secrets.env holds MOORAGE_API_KEY, MOORAGE_ADMIN_TOKEN, HF_TOKEN, RAY_AUTH_TOKEN and RAY_AUTH_MODE=token.
+# secrets.env holds MOORAGE_ADMIN_TOKEN, HF_TOKEN and RAY_AUTH_TOKEN.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: moorage}
@@ -12,6 +13,15 @@ data:
     models:
       llama:
         model: meta-llama/Llama-3.1-405B-Instruct
+---
+# All pods share the hub's cache, so that a new one downloads nothing. It needs a storage class that offers ReadWriteMany.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: moorage-models}
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 1Ti}
 ---
 apiVersion: ray.io/v1
 kind: RayCluster
@@ -29,31 +39,53 @@ spec:
         terminationGracePeriodSeconds: 330
         containers:
         - name: ray-head
-          image: moorage
-          envFrom: [{secretRef: {name: moorage}}]
+          image: &image moorage:1
+          # Not `envFrom`, which KubeRay does not copy to the container in which a worker waits for the head.
+          env: &ray-token
+          - {name: RAY_AUTH_MODE, value: token}
+          - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: moorage, key: RAY_AUTH_TOKEN}}}
+          # Ray ends every engine a minute after its head has gone, so the head stays until Moorage has drained.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, -c, "while curl -s -o /dev/null --noproxy '*' http://127.0.0.1:8000/health; do sleep 1; done"]
           resources:
             limits: {cpu: "2", memory: 8Gi}
           volumeMounts:
           - {name: ray, mountPath: /tmp/ray}
           - {name: shm, mountPath: /dev/shm}
         - name: moorage
-          image: moorage
-          args: [serve, /etc/moorage/moorage.yaml, --host, 0.0.0.0, --ray, "127.0.0.1:6379", --wait-for-nodes, "3"]
+          image: *image
+          args:
+          - serve
+          - /etc/moorage/moorage.yaml
+          - --host=0.0.0.0
+          - --api-key-file=/etc/moorage-keys/keys.yaml
+          - --ray=127.0.0.1:6379
+          - --wait-for-nodes=3
+          env: *ray-token
           envFrom: [{secretRef: {name: moorage}}]
           ports: [{name: http, containerPort: 8000}]
+          # A restart reloads every model, so it takes a minute with no answer.
           livenessProbe:
             httpGet: {path: /health, port: http}
             initialDelaySeconds: 15
+            timeoutSeconds: 10
+            failureThreshold: 6
           resources:
             limits: {cpu: "2", memory: 2Gi}
           volumeMounts:
           - {name: ray, mountPath: /tmp/ray}
           - {name: shm, mountPath: /dev/shm}
           - {name: config, mountPath: /etc/moorage}
+          - {name: keys, mountPath: /etc/moorage-keys}
+          - {name: models, mountPath: /root/.cache/huggingface}
         volumes:
         - {name: ray, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}
         - {name: config, configMap: {name: moorage}}
+        - {name: keys, secret: {secretName: moorage-keys}}
+        - {name: models, persistentVolumeClaim: {claimName: moorage-models}}
   workerGroupSpecs:
   - groupName: gpu
     replicas: 2
@@ -62,15 +94,25 @@ spec:
     rayStartParams: {}
     template:
       spec:
+        terminationGracePeriodSeconds: 330
+        tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
         containers:
         - name: ray-worker
-          image: moorage
-          envFrom: [{secretRef: {name: moorage}}]
+          image: *image
+          env: *ray-token
+          # It stays for as long as vLLM runs in it, so that deleting the cluster does not cut the drain short.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, -c, "while grep -qas 'VLLM:[:]' /proc/[0-9]*/cmdline; do sleep 1; done"]
           resources:
             limits: {nvidia.com/gpu: "8", cpu: "64", memory: 512Gi}
-          volumeMounts: [{name: shm, mountPath: /dev/shm}]
+          volumeMounts:
+          - {name: shm, mountPath: /dev/shm}
+          - {name: models, mountPath: /root/.cache/huggingface}
         volumes:
         - {name: shm, emptyDir: {medium: Memory}}
+        - {name: models, persistentVolumeClaim: {claimName: moorage-models}}
 ---
 # The head has no readiness probe on /ready: the workers join through it, before any model can be ready.
 apiVersion: v1

@@ -16,6 +16,7 @@ from support.serving import ROOT, free_port
 
 from moorage import load_config
 from moorage.agent.processes import Process
+from moorage.cli.main import build_parser
 
 VALIDATE = ("apply", "--server-side", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f", "-")
 
@@ -98,12 +99,13 @@ def test_this_validation_does_catch_mistakes(kubectl):
 
 def test_the_api_server_accepts_the_pods_of_the_kuberay_example(kubectl):
     """The RayCluster itself needs KubeRay's CRD, so only what it holds is checked."""
-    config_map, cluster, service = YAML(typ="safe").load_all(ROOT / "deploy/kuberay.yaml")
+    config_map, claim, cluster, service = YAML(typ="safe").load_all(ROOT / "deploy/kuberay.yaml")
     groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
     pod = {"apiVersion": "v1", "kind": "Pod"}
     pods = [{**pod, "metadata": {"name": f"p{n}"}, "spec": group["template"]["spec"]} for n, group in enumerate(groups)]
     answer = kubectl(
-        *VALIDATE, given=json.dumps({"apiVersion": "v1", "kind": "List", "items": [config_map, service, *pods]})
+        *VALIDATE, given=json.dumps({"apiVersion": "v1", "kind": "List", "items": [config_map, claim, service, *pods]})
     )
     assert answer.returncode == 0, answer.stderr
     assert list(load_config(YAML(typ="safe").load(config_map["data"]["moorage.yaml"])).models) == ["llama"]
+    assert build_parser().parse_args(pods[0]["spec"]["containers"][1]["args"]).wait_for_nodes == 3

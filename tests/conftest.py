@@ -1,8 +1,10 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from support import scripted_engine
+from support.hub import small_hub
 from support.serving import tiny_model
 
 pytest_plugins = ["support.cards", "support.vllm"]
@@ -30,6 +32,12 @@ def scripted_command(tmp_path_factory):
 @pytest.fixture
 def gate(tmp_path):
     return scripted_engine.Gate(tmp_path / "gate")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with small_hub(Path(tiny_model(tmp_path), "config.json").read_bytes(), tmp_path) as hub:
+        yield hub
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 from support.cards import A100, H100
+from support.hub import TOKEN, WEIGHTS
 from support.ray_cluster import ray_cluster
 from support.scripted_engine import counted, starts
 from support.serving import EXAMPLE_MODELS, ROOT, codes, is_alive, moorage, served, wait_for, write_config
@@ -20,13 +21,18 @@ ON_EVERY_NODE = {"SEARCH_LOGIN": "login-of-search"}
 
 
 @pytest.fixture(scope="module")
-def shared_cluster(fake_cards, scripted_command):
-    """Only the H100 nodes have the scripted engine on their PATH."""
+def shared_cluster(fake_cards, scripted_command, tmp_path_factory):
+    """Only the H100 nodes have the scripted engine on their PATH. Left to themselves, the nodes find no hub."""
+    no_hub = {
+        "HF_ENDPOINT": "http://127.0.0.1:1",
+        "HF_HUB_CACHE": str(tmp_path_factory.mktemp("cache")),
+        "HF_HUB_OFFLINE": "0",
+    }
     path = {"PATH": f"{Path(scripted_command).parent}{os.pathsep}{os.environ['PATH']}"}
     with ray_cluster() as cluster:
         for name, cards in NODES.items():
             env = fake_cards(*cards, node=name, states=STATES.get(name, ()))
-            cluster.add(name, env | ON_EVERY_NODE | (path if H100 in cards else {}))
+            cluster.add(name, env | no_hub | ON_EVERY_NODE | (path if H100 in cards else {}))
         yield cluster
 
 
@@ -187,6 +193,20 @@ def test_an_unreachable_cluster_is_named(cluster):
         done = moorage("doctor", "--ray", f"127.0.0.1:{unused.getsockname()[1]}", env=cluster.env)
     assert done.returncode == 1
     assert "nothing answers at 127.0.0.1" in done.stderr
+
+
+@pytest.mark.parametrize("address", ["http://127.0.0.1:8265", "ray://127.0.0.1:10001"])
+def test_a_ray_address_that_is_not_the_heads_is_named(cluster, address):
+    done = moorage("doctor", "--ray", "auto", "--json", env={**cluster.env, "RAY_ADDRESS": address})
+    [finding] = json.loads(done.stdout)["findings"]
+    assert (done.returncode, finding["code"]) == (2, "invalid-input")
+    assert finding["message"].endswith(f"in RAY_ADDRESS, not {address!r}")
+
+
+def test_a_node_downloads_from_the_hub_that_the_servers_token_is_for(cluster, hub, scripted, tmp_path):
+    hub.gated, config = True, scripted({"nodes": only("gpu-0")}, chat={"model": "org/tiny"})
+    with served(tmp_path, config, "--ray", cluster.address, env=cluster.env | hub.env | {"HF_TOKEN": TOKEN}):
+        assert WEIGHTS in hub.fetched
 
 
 def test_an_engine_does_not_inherit_another_models_secret_from_its_node(cluster, scripted, tmp_path):

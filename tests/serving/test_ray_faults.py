@@ -10,7 +10,7 @@ import pytest
 from support.cards import A100, H100
 from support.ray_cluster import ray_cluster, signal_all
 from support.scripted_engine import counted
-from support.serving import codes, is_alive, served, wait_for
+from support.serving import codes, free_port, is_alive, served, wait_for
 
 NOTHING_IS_LEFT_SECONDS = 20
 
@@ -115,6 +115,9 @@ def test_after_a_raylet_is_killed_the_more_important_model_runs_until_a_node_joi
         cluster.add(node, fake_cards(H100, node=node))
         wait_for(lambda: node_of(server, "extra") == [node])
         assert server.status()["verdict"] == "runs"
+        wait_for(lambda: cluster.dead_nodes())
+        assert server.ask("extra") == counted(4)
+    assert "(raylet)" not in server.output
 
 
 def test_a_node_with_another_moorage_is_left_out_by_name(serve, cluster, fake_cards, tmp_path):
@@ -139,6 +142,16 @@ def test_it_waits_for_nodes_and_names_the_one_that_lacks_a_folder(cluster, scrip
         assert server.process.wait(120) == 1
         assert "on late, there is no folder" in server.output
     wait_for(lambda: not cluster.gpus_in_use(), NOTHING_IS_LEFT_SECONDS)
+
+
+def test_it_waits_for_the_head_too(scripted, fake_cards, tmp_path):
+    with ray_cluster() as late:
+        flags = ("--ray", f"127.0.0.1:{(port := free_port())}", "--wait-for-nodes", 1)
+        with served(tmp_path, scripted(chat={}), *flags, env=late.env, wait=False) as server:
+            wait_for(lambda: "nothing answers at" in server.output and "waiting up to" in server.output)
+            late.add("head", fake_cards(H100) | {"RAY_GCS_SERVER_PORT": str(port)})
+            server.wait_until_ready()
+            assert server.ask("chat") == counted(4)
 
 
 def test_when_the_head_is_killed_no_engine_is_left_unowned(serve, cluster):

@@ -40,6 +40,10 @@ class RayCluster:
         """How many placement groups were ever asked for."""
         return self._ask("claims")
 
+    def dead_nodes(self):
+        """As Ray itself sees it, which takes it longer than us."""
+        return self._ask("dead_nodes")
+
     def take_gpus(self, name, amount):
         """As another job would. Returns the names of the cards that it got."""
         return self._ask("take_gpus", name, amount)
@@ -139,6 +143,11 @@ class _Keeper:
         import ray
 
         return len(ray.util.placement_group_table())
+
+    def dead_nodes(self):
+        import ray
+
+        return sum(not node["Alive"] for node in ray.nodes())
 
     def take_gpus(self, name, amount):
         import ray

@@ -30,8 +30,8 @@ class SyncRequest:
     known_version: int = 0
     """Of the last report that arrived."""
     spec: NodeSpec | None = None
-    hub_token: str | None = field(default=None, repr=False)
-    """For the spec's downloads."""
+    hub_settings: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The server's token and the hub that it is for, as variables for the spec's downloads."""
     activity: Mapping[str, Activity] | None = None
     """With a value, a process that is not in it has no open request."""
 
@@ -83,7 +83,7 @@ class Agent:
     async def _sync(self, request: SyncRequest) -> SyncReply:
         outbox = self._node.outbox
         if request.spec and request.spec.version > outbox.spec_version:
-            self._node.fetcher.token = request.hub_token
+            self._node.fetcher.hub_settings = request.hub_settings
             self._take(request.spec)
         if request.activity is not None:
             for process in (self._active.keys() | request.activity.keys()) & self._runners.keys():

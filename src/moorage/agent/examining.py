@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from moorage.agent.files import free_bytes_at
+from moorage.agent.disk import free_bytes_at
 from moorage.agent.hardware import usable_ram
 from moorage.agent.nvml import read_gpus, visible
 from moorage.engines.registry import detect_engines

@@ -1,7 +1,6 @@
 """Which of a model's files an engine needs."""
 
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
@@ -10,11 +9,15 @@ from moorage.spec.sources import Need, Source
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".vocab", ".codes")
 _WEIGHT_FORMATS = (".safetensors", ".bin", ".pt")
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "rng_state")
+_FROM_TRAINING = re.compile(r"(trainer_state|training_\w+|\w+_results)\.(json|txt)")
+_CONFIGS = frozenset({"config.json", "adapter_config.json", "params.json"})
+_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|.+\.(model|tiktoken|spm|vocab)|.+\.model\..+")
 
 
 def files_needed(listing: Iterable[str], source: Source) -> list[str]:
     """Repositories often hold the same weights several times: ONNX, TensorFlow, pickles, an `original` folder."""
     paths = [path for path in map(PurePosixPath, listing) if _is_engine_folder(path.parent)]
+    paths = [path for path in paths if not _FROM_TRAINING.fullmatch(path.name)]
     small = (*_SMALL_FILES, ".py") if source.with_code else _SMALL_FILES
     chosen = [path for path in paths if (path.suffix in small or ".model." in path.name) and not _is_index(path)]
     if source.need is Need.WEIGHTS:
@@ -23,9 +26,16 @@ def files_needed(listing: Iterable[str], source: Source) -> list[str]:
     return sorted(map(str, set(chosen)))
 
 
-def free_bytes_at(folder: Path) -> int:
-    """The folder need not exist yet."""
-    return shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists())).free
+def part_lacking(folder: Path, source: Source) -> str | None:
+    """What an engine could not start without, as far as that shows with no list of the repository's files."""
+    names = [path.name for path in folder.iterdir() if path.exists()] if folder.is_dir() else []
+    if source.need is not Need.TOKENIZER and _CONFIGS.isdisjoint(names):
+        return "the config"
+    if source.need is Need.WEIGHTS and not has_all_weights(folder):
+        return "weights"
+    if source.with_tokenizer and not any(map(_VOCABULARY.fullmatch, names)):
+        return "the tokenizer"
+    return None
 
 
 def is_weights(name: str) -> bool:
@@ -34,7 +44,8 @@ def is_weights(name: str) -> bool:
 
 def has_all_weights(folder: Path) -> bool:
     """Shards count themselves, as in `model-00001-of-00004.safetensors`, so a cut-off download shows."""
-    names = [path.name for path in folder.iterdir() if is_weights(path.name)]
+    present = [PurePosixPath(path.name) for path in folder.iterdir() if path.exists() and is_weights(path.name)]
+    names = [path.name for path in _weights_among(present)]
     expected = [int(count) for name in names for count in re.findall(r"-of-(\d+)", name)]
     return len(names) >= max(expected, default=1)
 

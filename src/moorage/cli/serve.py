@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     settings = Options(
         *(args.host, args.port, args.ray, args.wait_for_nodes, rehearse, args.allow_partial),
         *(args.api_key_file, args.allow_unauthenticated, args.access_log),
+        waits_for_hub=True,
     )
     with closing(Printer()) as printer:
         service = Service(config, settings, printer.tell, planners)

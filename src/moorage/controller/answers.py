@@ -7,7 +7,7 @@ from itertools import chain
 
 from moorage.controller.allocation import Desired, Phase
 from moorage.controller.effects import Answer
-from moorage.controller.findings import failures
+from moorage.controller.findings import failures, postponements
 from moorage.controller.lifecycle import STOP_SECONDS
 from moorage.controller.state import Settling, State
 from moorage.controller.update import Update
@@ -46,6 +46,7 @@ def settle(update: Update) -> None:
             waiting.append(each if slowest == each.slowest else replace(each, slowest=slowest))
             continue
         failed = tuple(failures(state, (name for name in each.coming if name in state.models)))
+        failed += tuple(postponements(state).values() if each.is_startup else ())
         outcome = replace(each.outcome, findings=(*each.outcome.findings, *failed))
         if each.is_startup:
             can_serve = any(route.endpoints or route.worth_waiting for route in state.table.routes.values())

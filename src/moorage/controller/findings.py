@@ -13,6 +13,7 @@ from moorage.spec.units import format_size
 
 def findings_of(state: State) -> Iterator[Finding]:
     yield from failures(state, state.models)
+    yield from postponements(state).values()
     yield from (_stuck(each) for each in state.allocations.values() if each.phase is Phase.STUCK)
     yield from state.errors.values()
     yield from (_graded(state, name, model.unplaced) for name, model in state.models.items() if model.unplaced)
@@ -20,6 +21,11 @@ def findings_of(state: State) -> Iterator[Finding]:
     yield from state.node_findings
     yield from corrections_of(state, state.active)
     yield from state.remarks
+
+
+def postponements(state: State) -> dict[str, Finding]:
+    """By model, less those that a change is bringing in."""
+    return {name: it.why for name, it in state.active.postponed.items() if name not in state.revisions[-1].models}
 
 
 def losses(state: State) -> dict[str, Finding]:

@@ -65,6 +65,7 @@ def rollout_job(state: State, candidate: Revision) -> RolloutJob:
 
 def outcome_of(active: Revision, candidate: Revision, plan: RolloutPlan, *, allow_restarts: bool) -> Outcome:
     changes = {change.model: change for change in changes_between(active.config, candidate.config)}
+    changes |= {name: Change(name, ChangeKind.ADDED) for name in active.postponed if name in candidate.models}
     top_level = changes[None].keys if None in changes else ()
     for name in dict.fromkeys(replica.model for replica in plan.rolls):
         own = changes.get(name, Change(name, ChangeKind.UPDATED))

@@ -35,7 +35,7 @@ class JobBase(TypedDict):
 def job_base(state: State, revision: Revision) -> JobBase:
     learned = {name: known for name, mark in revision.fingerprints.items() if (known := state.corrections.get(mark))}
     models = {name: known.applied_to(revision.models[name]) for name, known in learned.items()}
-    config = revision.config.model_copy(update={"models": revision.config.models | models})
+    config = revision.planned.model_copy(update={"models": revision.planned.models | models})
     # Lost nodes stay in it, so that losing the last GPU does not turn it into a cluster of CPUs.
     cluster = Cluster(tuple(_as_planned(state, node, revision) for node in state.nodes.values()))
     unusable = (name for name, node in state.nodes.items() if node.lost or not knows_engines(node, revision))

@@ -3,14 +3,23 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from moorage.sizing.shape import ModelShape
 from moorage.spec.change import Change, ChangeKind
 from moorage.spec.config import RESTART_KEYS, Config, ModelConfig
+from moorage.spec.findings import Finding
 from moorage.spec.schema import Section
 from moorage.spec.sources import Sources
+
+
+@dataclass(frozen=True)
+class Postponed:
+    """A model that could not be looked up. A later revision brings it in."""
+
+    why: Finding
+    retry_after: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +31,19 @@ class Revision:
     sources: Mapping[str, Sources]
     number: int = 0
     """0 until the controller takes it up."""
+    postponed: Mapping[str, Postponed] = field(default_factory=dict)
+    """They have neither a shape nor sources."""
+
+    @cached_property
+    def planned(self) -> Config:
+        """What the planner is given. While a model is postponed, caches do not grow into the room that it will need."""
+        models = {name: model for name, model in self.config.models.items() if name not in self.postponed}
+        return self.config.model_copy(update={"models": models, "spare": "keep"}) if self.postponed else self.config
 
     @cached_property
     def models(self) -> dict[str, ModelConfig]:
-        """Those that need hardware."""
-        return self.config.placed_models
+        """Those that need hardware, and are not postponed."""
+        return self.planned.placed_models
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -39,10 +56,11 @@ class Revision:
 
     def following(self, earlier: "Revision", number: int) -> "Revision":
         """A model that runs unchanged keeps its commit, even if its branch on the hub has moved on."""
-        same = [name for name in earlier.shapes if self.fingerprints.get(name) == earlier.fingerprints[name]]
+        same = [name for name in earlier.shapes if runs_the_same(self.config.models.get(name), earlier.models[name])]
         shapes = {**self.shapes, **{name: earlier.shapes[name] for name in same}}
         sources = {**self.sources, **{name: earlier.sources[name] for name in same}}
-        return replace(self, shapes=shapes, sources=sources, number=number)
+        postponed = {name: each for name, each in self.postponed.items() if name not in same}
+        return replace(self, shapes=shapes, sources=sources, number=number, postponed=postponed)
 
 
 def engines_key(config: Config) -> str:

@@ -195,7 +195,8 @@ def _commit(update: Update, rollout: Rollout) -> None:
     state, candidate = update.state, rollout.candidate
     earlier = [each for each in state.allocations.values() if not state.is_incoming(each)]
     unused = {each.id for each in earlier if each.id in rollout.outgoing or not may_stay(state, each, candidate)}
-    state.previous = state.active
+    if not (state.active.postponed and candidate.config is state.active.config):  # The operator changed nothing.
+        state.previous = state.active
     _activate(update, rollout)
     for allocation in earlier:
         if allocation.id in unused:

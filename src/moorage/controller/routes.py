@@ -77,6 +77,8 @@ def _changed_route(update: Update, name: str) -> Route:
     state = update.state
     model, before = state.active.config.models[name], state.table.routes.get(name)
     route = _from_config(name, model)
+    if name in state.active.postponed:
+        return replace(route, why_unavailable="it cannot be started yet; `moorage status` says why")
     if name not in state.models:
         return route
     routed = [each for each in state.of_model(name) if is_routed(state, each)]

@@ -7,7 +7,7 @@ from itertools import count, islice
 from moorage.controller.admission import why_waiting
 from moorage.controller.allocation import HOLDS_MEMORY, Allocation, Desired, Phase
 from moorage.controller.answers import is_coming, is_leaving
-from moorage.controller.findings import findings_of
+from moorage.controller.findings import findings_of, postponements
 from moorage.controller.lifecycle import is_drained, neighbour_in, open_requests
 from moorage.controller.state import Lane, State
 from moorage.spec import status
@@ -86,7 +86,8 @@ def _reason(state: State, allocation: Allocation) -> str | None:
 def _pending(state: State, name: str, why_unplanned: str) -> list[status.ReplicaStatus]:
     """The replicas that have no place."""
     if name not in state.models:
-        used, missing, why = set[int](), state.active.models[name].replicas.min, why_unplanned
+        used, missing = set[int](), state.active.config.models[name].replicas.min - len(state.of_model(name))
+        why = postponed.message.replace("\n", ". ") if (postponed := postponements(state).get(name)) else why_unplanned
     elif name in state.short:
         own, unplaced = state.own(name), state.models[name].unplaced
         used, missing = {each.replica.index for each in own}, state.wanted(name) - len(own)
@@ -94,7 +95,9 @@ def _pending(state: State, name: str, why_unplanned: str) -> list[status.Replica
     else:
         return []
     free = (index for index in count() if index not in used)
-    return [status.ReplicaStatus(name, index, status.State.PENDING, why, None) for index in islice(free, missing)]
+    return [
+        status.ReplicaStatus(name, index, status.State.PENDING, why, None) for index in islice(free, max(missing, 0))
+    ]
 
 
 def _change(state: State) -> status.ChangeStatus | None:

@@ -12,10 +12,10 @@ from moorage.controller.errors import unexpected
 from moorage.controller.jobs.rollout import RolloutPlan
 from moorage.controller.previews import outcome_of, preview_job
 from moorage.controller.problems import JOB_SECONDS
-from moorage.controller.revision import Revision, changes_between
+from moorage.controller.revision import Postponed, Revision, changes_between
 from moorage.server.control import Control
 from moorage.server.event_log import EventLog
-from moorage.server.preparing import prepare
+from moorage.server.preparing import RETRY_FAILED_SECONDS, prepare
 from moorage.server.threads import off_the_loop
 from moorage.spec.change import ApplyRequest, Outcome
 from moorage.spec.config import Config
@@ -29,6 +29,8 @@ FIRST_PLAN_SECONDS = 15
 """How long a request that comes during start-up waits for the first plan, before it is refused."""
 MAX_DRY_RUNS = 4
 """At once, since each takes a process."""
+LONGEST_PAUSE_SECONDS = 30
+"""Between looks for a postponed model, unless the hub asks for longer."""
 
 
 class Changes:
@@ -39,6 +41,8 @@ class Changes:
         self._preparing: asyncio.Future[Revision] | None = None
         self._dry_runs = asyncio.Semaphore(MAX_DRY_RUNS)
         self._under_way: set[asyncio.Future[Any]] = set()
+        self._unanswered = 0
+        self._catching_up: asyncio.Future[None] | None = None
 
     async def apply(self, body: dict[str, Any]) -> Outcome:
         """If this is cancelled, a dry run ends and a change goes on."""
@@ -61,6 +65,11 @@ class Changes:
 
         if self._own_file:
             self._see_through(reload(self._own_file))
+
+    def bring_in_postponed(self) -> None:
+        """Looks the postponed models up again, for as long as there is one."""
+        if self._catching_up is None or self._catching_up.done():
+            self._catching_up = self._see_through(self._catch_up())
 
     async def close(self) -> None:
         for task in self._under_way:
@@ -90,7 +99,33 @@ class Changes:
             return Outcome((), applied=True)
         return outcome
 
+    async def _catch_up(self) -> None:
+        loop, pause = self._control.loop, 1.0
+        await asyncio.wrap_future(self._control.first_plan)
+        latest = loop.state.active
+        while loop.state.active.postponed:
+            await asyncio.sleep(max([pause, *(each.retry_after for each in latest.postponed.values())]))
+            pause, active = min(pause * 2, LONGEST_PAUSE_SECONDS), loop.state.active
+            latest = await off_the_loop(partial(prepare, active.config, active))
+            has_news = latest.models.keys() != active.models.keys() or _codes(latest) != _codes(active)
+            if has_news and (outcome := await self._amend(active, latest)) and not outcome.applied:
+                latest = _refused(active, latest, outcome)
+                await self._amend(active, latest)
+
+    async def _amend(self, active: Revision, amended: Revision) -> Outcome | None:
+        """None when an operator's change has come in between, which this would undo."""
+        if self._unanswered or self._control.loop.state.active is not active:
+            return None
+        return await _outcome(self._submit(lambda: amended, allow_restarts=False))
+
     async def _submit(self, revision_of: Callable[[], Revision], *, allow_restarts: bool) -> Outcome:
+        self._unanswered += 1
+        try:
+            return await self._submit_in_turn(revision_of, allow_restarts=allow_restarts)
+        finally:
+            self._unanswered -= 1
+
+    async def _submit_in_turn(self, revision_of: Callable[[], Revision], *, allow_restarts: bool) -> Outcome:
         def surveyed() -> Revision:
             revision = revision_of()
             self._control.link.survey_for(revision)
@@ -106,6 +141,7 @@ class Changes:
         outcome = await asyncio.wrap_future(answer)
         if outcome.applied and self._control.loop.state.node_findings:
             self._control.link.survey_soon()  # They were about the earlier config, which this one may have mended.
+        self.bring_in_postponed()
         return outcome
 
     async def _preview(self, config: Config | None, request: ApplyRequest) -> Outcome:
@@ -160,6 +196,17 @@ class Changes:
         return [
             Finding(Code.CONFIG_FILE_DIFFERS, Severity.WARNING, message, None, Location(str(self._own_file)), fixes)
         ]
+
+
+def _codes(revision: Revision) -> list[Code]:
+    return [each.why.code for each in revision.postponed.values()]
+
+
+def _refused(active: Revision, read: Revision, outcome: Outcome) -> Revision:
+    """The models that were read, and then could not start, stay postponed for that reason."""
+    why = next(each for each in outcome.findings if each.severity is Severity.ERROR)
+    refused = {name: Postponed(replace(why, model=name), RETRY_FAILED_SECONDS) for name in active.postponed}
+    return replace(active, postponed={**refused, **read.postponed})
 
 
 async def _outcome(work: Awaitable[Outcome]) -> Outcome:

@@ -115,4 +115,4 @@ class HostLink:
 
 
 def _awaits_answers(revision: Revision, nodes: list[Node]) -> bool:
-    return Problem(revision.config, Cluster(tuple(nodes)), revision.shapes).awaits_answers
+    return Problem(revision.planned, Cluster(tuple(nodes)), revision.shapes).awaits_answers

@@ -1,16 +1,15 @@
 """Resolves each of a model's sources to one commit, so that every node loads the same files."""
 
-import glob
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from moorage.agent.files import has_all_weights
+from moorage.sizing.hub import CACHED_DEADLINE_SECONDS, DEADLINE_SECONDS
+from moorage.sizing.hub_errors import explain
 from moorage.spec.config import ModelConfig
-from moorage.spec.findings import Code, InputError, error
+from moorage.spec.engine_args import flag_name
 from moorage.spec.sources import Need, Source, Sources
-
-HUB_DEADLINE_SECONDS = 10
 
 
 def pin_sources(model: ModelConfig, planned_commit: str | None, *, dummy_weights: bool = False) -> Sources:
@@ -18,23 +17,28 @@ def pin_sources(model: ModelConfig, planned_commit: str | None, *, dummy_weights
 
     With `dummy_weights` there are no adapters either. Their slots take the same memory when empty.
     """
-    need = Need.ALL_BUT_WEIGHTS if dummy_weights else Need.WEIGHTS
-    wanted = Source(model.source, planned_commit, need, with_code=model.trust_remote_code)
-    tokenizer = model.tokenizer and Source(model.tokenizer, need=Need.TOKENIZER, with_code=model.trust_remote_code)
+    need, with_code = Need.ALL_BUT_WEIGHTS if dummy_weights else Need.WEIGHTS, model.trust_remote_code
+    tokenizes = not any(value for key, value in model.engine_args.items() if flag_name(key) == "skip_tokenizer_init")
+    wanted = Source(
+        model.source, planned_commit, need, with_code, tokenizes and not model.tokenizer, model.revision or "main"
+    )
+    tokenizer = model.tokenizer and Source(model.tokenizer, None, Need.TOKENIZER, with_code, tokenizes)
     return Sources(
-        wanted if planned_commit else _pin(wanted, model.revision),
-        _pin(tokenizer) if tokenizer else None,
-        () if dummy_weights else tuple((name, _pin(Source(source))) for name, source in model.adapters.items()),
+        wanted if planned_commit else _pin(wanted, "model"),
+        _pin(tokenizer, "tokenizer") if tokenizer else None,
+        () if dummy_weights else tuple((name, _pin(Source(it), "adapters")) for name, it in model.adapters.items()),
     )
 
 
-def hub_token() -> str | None:
+def hub_settings() -> dict[str, str]:
+    """A token is for one hub, so a node gets the two together."""
     from huggingface_hub import get_token
 
-    return get_token()
+    settings = {"HF_TOKEN": get_token(), "HF_ENDPOINT": os.environ.get("HF_ENDPOINT")}
+    return {name: value for name, value in settings.items() if value}
 
 
-def _pin(source: Source, revision: str | None = None) -> Source:
+def _pin(source: Source, key: str) -> Source:
     if Path(source.name).is_absolute() or Path(source.name).is_dir():
         return replace(source, name=str(Path(source.name).absolute()))
     for root in filter(None, os.environ.get("MOORAGE_MODEL_PATH", "").split(os.pathsep)):
@@ -43,24 +47,20 @@ def _pin(source: Source, revision: str | None = None) -> Source:
         is_enough = source.need is Need.ALL_BUT_WEIGHTS and any(folder.glob("tokenizer*"))
         if is_enough or (folder.is_dir() and has_all_weights(folder)):
             return replace(source, name=str(folder))
-    return replace(source, commit=_commit_of(source.name, revision or "main"))
+    return replace(source, commit=_commit_of(source.name, source.revision, key))
 
 
-def _commit_of(name: str, revision: str) -> str:
+def _commit_of(name: str, revision: str, key: str) -> str:
     import httpx2
-    from huggingface_hub import constants, errors, model_info
+    from huggingface_hub import errors, model_info
 
+    from moorage.agent.hub_cache import cached_commit
+
+    cached = cached_commit(name, revision)
     try:
-        return str(model_info(name, revision=revision, timeout=HUB_DEADLINE_SECONDS).sha)
-    except (errors.OfflineModeIsEnabled, httpx2.TransportError) as cause:
-        cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-        if (cached / "refs" / revision).is_file():
-            return (cached / "refs" / revision).read_text()
-        # Files that were fetched by their commit leave no record of the branch.
-        if snapshots := list(cached.glob(f"snapshots/{'*' if revision == 'main' else glob.escape(revision)}")):
-            return max(snapshots, key=lambda folder: folder.stat().st_mtime).name
-        message = f"{name} is not in the cache, and the hub is out of reach ({cause})"
-        raise InputError(error(Code.HUB_UNREACHABLE, message, "give a folder that holds its files")) from cause
-    except (errors.HfHubHTTPError, errors.HFValidationError) as cause:
-        message = f"the hub has no {name} at revision {revision} that you may read"
-        raise InputError(error(Code.MODEL_NOT_FOUND, message, "check the name, and HF_TOKEN")) from cause
+        seconds = CACHED_DEADLINE_SECONDS if cached else DEADLINE_SECONDS
+        return str(model_info(name, revision=revision, timeout=seconds).sha)
+    except (errors.OfflineModeIsEnabled, errors.HFValidationError, httpx2.HTTPError) as cause:
+        if cached:
+            return cached
+        raise explain(cause, name, revision, key) from cause

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moorage.controller import events
+from moorage.controller.revision import Revision
 from moorage.controller.status import status_of
 from moorage.gateway.admit.access import load_access
 from moorage.gateway.admit.listener import listen
@@ -32,6 +33,8 @@ from moorage.spec.routes import Load, RouteTable
 from moorage.spec.status import Event, Status
 
 GATEWAY = "gateway"
+HUB_PAUSES_SECONDS = (1, 2, 4, 8)
+"""While the hub is down and no model can start without it."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Options:
     api_key_file: Path | None
     allow_unauthenticated: bool
     access_log: Path | None = None
+    waits_for_hub: bool = False
+    """A model that cannot be looked up while the hub is down then joins the others later."""
 
 
 class Launched(NamedTuple):
@@ -140,14 +145,26 @@ class Service:
 
     async def _launch(self) -> Launched:
         control, options = self._control, self._options
-        revision = await off_the_loop(lambda: prepare(self._config))
+        revision = await self._first_revision()
         answer = await off_the_loop(
             lambda: control.launch(revision, options.ray, options.wait_for_nodes, options.rehearse)
         )
+        self._changes.bring_in_postponed()
         outcome = await asyncio.wrap_future(answer)
         if not outcome.applied:
             raise CannotRunError(*outcome.findings)
         return Launched(control.first_plan.result(), outcome.findings)
+
+    async def _first_revision(self) -> Revision:
+        for pause in (*HUB_PAUSES_SECONDS, None):
+            revision = await off_the_loop(lambda: prepare(self._config, may_postpone=self._options.waits_for_hub))
+            for name, each in revision.postponed.items():
+                self._event_log.record(name, f"postponed: {each.why.message}")
+            if revision.planned.models or not revision.postponed:
+                return revision
+            if pause:
+                await asyncio.sleep(max(pause, *(each.retry_after for each in revision.postponed.values())))
+        raise CannotRunError(*(each.why for each in revision.postponed.values()))
 
     async def _drain(self) -> None:
         self._control.loop.send(events.ShutdownRequested)

@@ -45,28 +45,35 @@ class _Source:
 
 
 def read_shapes(config: Config) -> dict[str, ModelShape]:
-    """Each source is read once, and all errors are raised together."""
+    """All errors are raised together."""
+    read = read_each(config)
+    failed = {name: each for name, each in read.items() if isinstance(each, InputError)}
+    if failed:
+        raise InputError(*(located(it, name, config) for name, each in failed.items() for it in each.findings))
+    return {name: each for name, each in read.items() if isinstance(each, ModelShape)}
+
+
+def read_each(config: Config) -> dict[str, ModelShape | InputError]:
+    """Each source is read once. An error's findings are still to be `located`."""
     reads: dict[str, Future[ModelShape]] = {}
     with ThreadPoolExecutor(READERS) as readers:
         for model in config.placed_models.values():
             if _source_of(model) not in reads:
                 reads[_source_of(model)] = readers.submit(read_model, model)
-    shapes, findings = {}, []
+    read: dict[str, ModelShape | InputError] = {}
     for name, model in config.placed_models.items():
         try:
-            shapes[name] = reads[_source_of(model)].result()
+            read[name] = reads[_source_of(model)].result()
         except InputError as unreadable:
-            findings += [_located(finding, name, config) for finding in unreadable.findings]
-    if findings:
-        raise InputError(*findings)
-    return shapes
+            read[name] = unreadable
+    return read
 
 
 def _source_of(model: ModelConfig) -> str:
     return json.dumps(model.model_dump(include=_SOURCE_KEYS), sort_keys=True)
 
 
-def _located(finding: Finding, name: str, config: Config) -> Finding:
+def located(finding: Finding, name: str, config: Config) -> Finding:
     location: Location = finding.location
     if location.file is None:
         location = config.locate("models", name, location.path or "model")
@@ -155,7 +162,7 @@ def _from_hub(name: str, revision: str | None, wanted: Sequence[str], key: str) 
         return fetch.result()
     if cached:
         return _Source(cached, cached.name)
-    raise explain(cause, name, revision, wanted[0], key) from cause
+    raise explain(cause, name, revision, key, wanted[0]) from cause
 
 
 def _fetch(name: str, revision: str | None, wanted: Sequence[str], cached: Path | None) -> _Source:
@@ -165,12 +172,22 @@ def _fetch(name: str, revision: str | None, wanted: Sequence[str], cached: Path 
     listed = [file.rfilename for file in info.siblings or ()]
     folder = cached
     if folder is None or folder.name != info.sha:
-        # Asked for by the revision's name, so that the cache can resolve that name offline.
-        folder = _download(name, wanted[0], revision).parent
+        # Asking by the revision's name makes the cache resolve that name to this commit offline.
+        folder = _download(name, wanted[0], info.sha if _is_downloaded(name, revision) else revision).parent
     for file in wanted[1:]:
         if file in listed:
             _download(name, file, folder.name)
     return _Source(folder, folder.name, listed)
+
+
+def _is_downloaded(name: str, revision: str | None) -> bool:
+    """Whether the cache resolves the revision to a commit of which it has more than a plan reads."""
+    from huggingface_hub import try_to_load_from_cache
+
+    ours = {Path(file).parts[0] for file in (*files.MODEL_FILES, *files.ADAPTER_FILES, *CHAT_FILES)}
+    found = (try_to_load_from_cache(name, file, revision=revision) for file in ours)
+    folder = next((Path(each).parent for each in found if isinstance(each, str)), None)
+    return folder is not None and any(path.name not in ours for path in folder.iterdir())
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:

@@ -1,6 +1,6 @@
 """Where a model's files come from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -17,6 +17,10 @@ class Source:
     commit: str | None = None
     need: Need = Need.WEIGHTS
     with_code: bool = False
+    with_tokenizer: bool = False
+    """Whether the engine takes its tokenizer from here."""
+    revision: str = field(default="main", compare=False)
+    """The branch or tag that gave the commit."""
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ def open_host(
         from moorage.server.hosts.on_ray import connection, ray_host
 
         tell(f"joining {ray}")
+        if wait_for_nodes:
+            connection.wait_for_head(str(ray), tell)
         host = stack.enter_context(closing(ray_host.RayHost(str(ray), rehearse)))
         connection.wait_for_nodes(wait_for_nodes or 1, tell)
         yield host

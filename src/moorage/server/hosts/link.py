@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from moorage.agent.agent import SyncReply, SyncRequest
 from moorage.server.hosts.host import Listener
-from moorage.server.pinning import hub_token
+from moorage.server.pinning import hub_settings
 from moorage.spec.node_messages import Goal, NodeSpec
 from moorage.spec.routes import Activity
 from moorage.spec.tracebacks import described
@@ -74,7 +74,7 @@ class AgentLink:
             with self._lock:
                 spec, activity, self._spec, self._activity = self._spec, self._activity, None, None
                 self._sent = spec if spec and spec.version > self._sent.version else self._sent
-            reply = sync(SyncRequest(known_version, spec, _token_for(spec) if spec else None, activity))
+            reply = sync(SyncRequest(known_version, spec, _hub_settings_for(spec) if spec else {}, activity))
             if reply.telemetry.lines or reply.telemetry.metrics:
                 self._listener.saw(self._node, reply.telemetry)
             if reply.report:
@@ -85,6 +85,6 @@ class AgentLink:
                 self._woken.wait(BEAT_SECONDS - GAP_SECONDS)
 
 
-def _token_for(spec: NodeSpec) -> str | None:
+def _hub_settings_for(spec: NodeSpec) -> dict[str, str]:
     downloads = (process.launch.sources.all() for process in spec.processes.values() if process.goal is Goal.DOWNLOAD)
-    return hub_token() if any(source.commit for sources in downloads for source in sources) else None
+    return hub_settings() if any(source.commit for sources in downloads for source in sources) else {}

@@ -27,7 +27,7 @@ FAULTS += ("kill_engine", "freeze_engine", "kill_engine", "spoil_engine", "kill_
 """They come in rounds of these, each round in an order of its own."""
 SAME_WAY = {"kill_node": "kill_engine"}
 APART_SECONDS = 1.5
-"""The gateway takes a request for a killer when several engines fail it the same way. So after a fault has left service,
+"""The gateway takes a request for a killer when engines fail it in the same way. So after a fault has left service,
 the next of its way waits this long, in which the requests that were moved end. Faults of other ways do not wait."""
 CHANGES = ("roll", "broken", "move_alias")
 AT_ONCE = 3

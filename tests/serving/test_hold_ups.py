@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,12 +13,18 @@ from support.scripted_engine import counted
 from support.serving import ADMIN_TOKEN, MOORAGE, is_alive, served, wait_for, write_config
 
 
-def children_of(server):
-    return psutil.Process(server.process.pid).children()
+def children_running(server, word):
+    """A child may end at any moment, and then has no command line."""
+    children = psutil.Process(server.process.pid).children()
+    found = []
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * (word in child.cmdline())
+    return found
 
 
 def planners_of(server):
-    return [child for child in children_of(server) if "moorage.server.planner_process" in child.cmdline()]
+    return children_running(server, "moorage.server.planner_process")
 
 
 def frozen_planner(server):
@@ -76,7 +83,7 @@ def test_a_change_that_is_still_being_looked_up_can_be_cancelled(scripted, scrip
             assert json.loads(server.run("apply", "--cancel", "--json").stdout)["applied"]
             wait_for(lambda: "was not applied: the change was cancelled" in server.output)
             assert server.apply(tmp_path, scripted(chat={}))[1]["changes"] == []
-            assert any(str(slow) in child.cmdline() for child in children_of(server))
+            assert children_running(server, str(slow))
         finally:
             go.touch()
         assert server.pids() == before

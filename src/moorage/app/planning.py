@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from moorage.agent.diagnosis import driver_findings, unusable_gpu_findings
-from moorage.agent.hardware import detect_cluster
 from moorage.engines.installations import found_or_newest
 from moorage.engines.protocol import Engine
 from moorage.engines.registry import DEFAULT_ENGINE, ENGINES, ask_engines, detect_engines
@@ -29,7 +28,10 @@ def plan(
     if engine_version is not None:
         engine_version = DEFAULT_ENGINE.at(Installation(engine_version)).version
     shapes = read_shapes(config)
-    cluster = detect_cluster(config) if cluster is None else cluster
+    if cluster is None:
+        from moorage.agent.hardware import detect_cluster
+
+        cluster = detect_cluster(config)
     problem = Problem(config, _with_engines(config, cluster, engine_version), shapes)
     if problem.awaits_answers:
         problem = replace(problem, cluster=_with_engines(config, _with_answers(config, cluster), engine_version))

@@ -1,6 +1,7 @@
 """Show where every model would go, or why it cannot and what to change."""
 
 import argparse
+import gc
 from pathlib import Path
 
 from moorage.cli import options
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    gc.set_threshold(50_000)  # Nearly all that it makes lives until it exits, so frequent collections find nothing.
     from moorage.app.planning import plan
     from moorage.views.plan import plan_view
 

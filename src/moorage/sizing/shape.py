@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 
 from moorage.sizing.chat_format import ChatFormat
 from moorage.sizing.quantization import Packing
@@ -197,7 +198,7 @@ class ModelShape:
     def layers(self) -> int:
         return len(self.stack)
 
-    @property
+    @cached_property
     def distinct_layers(self) -> list[Layer]:
         """Equal layers are one object, so this is quick."""
         return list({id(layer): layer for layer in self.stack}.values())

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from moorage.engines.vllm.releases import Release
 from moorage.sizing.chat_format import Mark
@@ -16,7 +17,12 @@ def _always(_: ModelShape) -> bool:
 
 
 def _family(pattern: str, least_vocabulary: int = 0) -> Condition:
-    return lambda shape: bool(re.fullmatch(pattern, shape.model_type)) and shape.vocab_size >= least_vocabulary
+    return lambda shape: _matches(pattern, shape.model_type) and shape.vocab_size >= least_vocabulary
+
+
+@lru_cache(maxsize=4096)
+def _matches(pattern: str, model_type: str) -> bool:
+    return re.fullmatch(pattern, model_type) is not None
 
 
 def _unseen(pattern: str, also: Condition = _always) -> Condition:

@@ -1,6 +1,7 @@
 """Counting arguments that prove a set of models cannot fit, on clusters too large for the solver."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from moorage.planning.layouts.layout import Layout
 from moorage.planning.packing.heuristic import Need
@@ -15,7 +16,7 @@ def outweighs(needs: Sequence[Need], room: Room) -> bool:
     """Whether the weights alone, unsplit, are more than all the memory that these models may use."""
     kinds = frozenset(card for need in needs for pool in need.menu.pools for card in pool.kinds)
     weights = sum(need.replicas * need.menu.weights_bytes for need in needs)
-    return weights > sum(_free_on(kinds, room))
+    return not any(weights <= free for free in accumulate(_free_on(kinds, room), initial=0))
 
 
 def overflows(needs: Sequence[Need], layouts: Sequence[Sequence[Layout]], room: Room) -> bool:
@@ -27,7 +28,7 @@ def overflows(needs: Sequence[Need], layouts: Sequence[Sequence[Layout]], room: 
     kinds = [frozenset(card for layout in options for card in layout.cards) for _, options in running]
     for scarce in dict.fromkeys([frozenset[Card | None]().union(*kinds), *kinds]):
         confined = [each for each, own in zip(running, kinds, strict=True) if own <= scarce]
-        free = _free_on(scarce, room)
+        free = list(_free_on(scarce, room))
         takes = [(replicas, [_takes(layout) for layout in options]) for replicas, options in confined]
         ranks = sorted({min(size for size, _ in options[0]) for _, options in takes}, reverse=True)
         for unit in [1, *ranks[:MAX_UNITS]]:
@@ -46,9 +47,9 @@ def _takes(layout: Layout) -> list[tuple[int, int]]:
     return on_cards or [(layout.ram_take, len(layout.parts))]
 
 
-def _free_on(kinds: frozenset[Card | None], room: Room) -> list[int]:
+def _free_on(kinds: frozenset[Card | None], room: Room) -> Iterator[int]:
     cards = (device for cards in room.cards.values() for card in cards if card in kinds for device in cards[card])
-    return [max(room.free[device], 0) for device in (map(Device, room.cards) if None in kinds else cards)]
+    return (max(room.free[device], 0) for device in (map(Device, room.cards) if None in kinds else cards))
 
 
 def after_worst_losses(room: Room, survive: Survive) -> list[Room]:

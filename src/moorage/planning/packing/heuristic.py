@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from heapq import nsmallest
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from moorage.planning.layouts.layout import Layout, Part, Placement
 from moorage.planning.layouts.menu import Menu
 from moorage.planning.problem import Survive
 from moorage.planning.room import Device, Room
+from moorage.spec.cluster import Card
 
 STEPS_FOR_A_TASK = 250_000
 """A step is about one look at one node."""
@@ -69,6 +70,7 @@ class Packer:
     """Below 1, replicas that can be are cut into slices this thin, which leave fewer gaps."""
     _offers: dict[tuple[Layout, Part], dict[str, tuple[object, Offer | None]]] = field(default_factory=dict)
     """What each node last offered, and its stamp then. Most nodes do not change from one replica to the next."""
+    _rankings: dict[tuple[str, Card], tuple[object, list[tuple[Cost, Device]]]] = field(default_factory=dict)
 
     def arrange(
         self, needs: Sequence[Need], room: Room, survive: Survive, staying: Sequence[Placement] = ()
@@ -142,20 +144,30 @@ class Packer:
     def _offer(self, model: str, layout: Layout, part: Part, node: str, room: Room) -> Offer | None:
         """The best devices on one node for one part of a layout."""
         self.effort.left -= 1
-        free, tenants, ram = room.free, room.tenants, Device(node)
+        free, tenants, ram = room.free, room.tenants, _ram_of(node)
         if free[ram] < layout.ram_take:
             return None
         chosen = [] if part[0] else [(self.taste(free[ram], tenants[ram], model), ram)] * len(part)
         for card, ranks in groupby(filter(None, part)):
             take = layout.card_takes[card]
-            roomy = (at for at in room.cards[node].get(card, ()) if free[at] >= take)
-            chosen += sorted([(self.taste(free[at], tenants[at], model), at) for at in roomy])[: len([*ranks])]
+            roomy = (each for each in self._ranked(model, node, card, room) if free[each[1]] >= take)
+            chosen += islice(roomy, len([*ranks]))
         if len(chosen) < len(part):
             return None
         costs, devices = zip(*chosen, strict=True)
         first, second, third = _sum(costs)
         together = tenants[ram].count(model) if self.taste is TASTES["spread"] else 0
         return (first, second + together, third), devices
+
+    def _ranked(self, model: str, node: str, card: Card, room: Room) -> list[tuple[Cost, Device]]:
+        """A node's GPUs of one kind, the best first. All models that have no replica there rank them alike."""
+        stamp, ranked = self._rankings.get((node, card), (None, []))
+        is_own = model in room.tenants[_ram_of(node)]
+        if is_own or stamp is not room.stamps[node]:
+            gpus = room.cards[node].get(card, ())
+            ranked = sorted([(self.taste(room.free[at], room.tenants[at], model), at) for at in gpus])
+            self._rankings[node, card] = (None if is_own else room.stamps[node]), ranked
+        return ranked
 
 
 _ram_of = cache(Device)

@@ -285,7 +285,7 @@ class World:
         def submit():
             self.tell(events.Submitted, self._register(command), command.revision, command.allow_restarts)
 
-        if command is not self.startup and not self.commands:
+        if command is not self.startup and self.startup.asked_at == math.inf:
             self.clock.after(LATENCY_SECONDS, self._submit_after_survey, command)
         else:
             self.clock.after(self._survey(command.revision), submit)

@@ -34,7 +34,8 @@ def request(update: Update) -> None:
 def accept(update: Update, job: PlacementJob, placement: PlacementPlan) -> None:
     state = update.state
     evicted = [state.allocations[id_] for id_ in placement.evicted if id_ in state.allocations]
-    if job.revision != state.active.number or not still_fit(state, state.active, placement.added, placement.displaced):
+    is_current = job.revision == state.active.number and all(_ranks_as_in(job, state, it.model) for it in evicted)
+    if not (is_current and still_fit(state, state.active, placement.added, placement.displaced)):
         update.place_soon()
         return
     state.newcomers -= job.newcomers
@@ -54,6 +55,12 @@ def accept(update: Update, job: PlacementJob, placement: PlacementPlan) -> None:
     state.last_placement = None if placement.added or placement.displaced or placement.moved else job
     if placement.unplaced:
         state.survey_at = min(state.survey_at, update.now + SURVEY_SECONDS)
+
+
+def _ranks_as_in(job: PlacementJob, state: State, name: str) -> bool:
+    """A replica was one to spare only beside the siblings that it had then."""
+    then = [id_ for id_, replica in job.own.items() if replica.model == name]
+    return then == [each.id for each in healthiest_first(state.own(name))]
 
 
 def fail(update: Update, why: str) -> None:
